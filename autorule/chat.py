@@ -1,0 +1,105 @@
+"""Chat messages, and their safe way into a tokenizer."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict, TypeVar
+
+from jinja2 import TemplateError
+
+from autorule.errors import UsageError
+
+S = TypeVar("S", str, list[int])
+
+CUT_MARK = " [...] "
+
+# For endpoints, whose tokenizer is unknown: the shapes that control tokens take in open models.
+COMMON_CONTROL_TOKENS = re.compile(
+    r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|</?s>|<(?:start|end)_of_turn>|\[/?INST\]"
+)
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+
+
+@dataclass(frozen=True)
+class Response:
+    """A reply, and the conversation that it answers."""
+
+    prompt: tuple[Message, ...]
+    text: str
+
+    @property
+    def messages(self) -> list[Message]:
+        return [*self.prompt, {"role": "assistant", "content": self.text}]
+
+
+def defuse(text: str, control_tokens: re.Pattern[str]) -> str:
+    """Put a space inside each control token, so that it is read as ordinary characters."""
+    return control_tokens.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text)
+
+
+def defuse_messages(messages: Sequence[Message], control_tokens: re.Pattern[str]) -> list[Message]:
+    return [{"role": m["role"], "content": defuse(m["content"], control_tokens)} for m in messages]
+
+
+def cut_middle(items: S, limit: int) -> tuple[S, S]:
+    """The start and the end of some tokens or text, `limit` long together at most."""
+    limit = min(limit, len(items))
+    return items[: limit - limit // 2], items[len(items) - limit // 2 :]
+
+
+def share_budget(first: int, second: int, budget: int) -> tuple[int, int]:
+    """Divide a budget between two lengths: half each, with what one leaves going to the other."""
+    first_share = min(first, max(budget // 2, budget - second))
+    return first_share, min(second, budget - first_share)
+
+
+class ChatEncoder:
+    """A tokenizer for which control tokens inside a message stay text, never a new turn."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        added = tokenizer.added_tokens_decoder.values()
+        special = {token.content for token in added if token.special}
+        self._control_tokens = re.compile("|".join(map(re.escape, sorted(special))) or "(?!)")
+
+    def defuse(self, text: str) -> str:
+        return defuse(text, self._control_tokens)
+
+    def defuse_messages(self, messages: Sequence[Message]) -> list[Message]:
+        return defuse_messages(messages, self._control_tokens)
+
+    def render(self, messages: Sequence[Message], *, for_reply: bool, **options: Any) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                self.defuse_messages(messages),
+                tokenize=False,
+                add_generation_prompt=for_reply,
+                **options,
+            )
+        except TemplateError as error:
+            raise UsageError(
+                f"The chat template of {self.tokenizer.name_or_path} refused a conversation "
+                f"({error}). Change the data's roles to fit, or choose another model."
+            ) from None
+
+    def tokens(self, text: str) -> list[int]:
+        """Adds no start token: a chat template has already written the ones it wants."""
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def encode(self, messages: Sequence[Message], *, for_reply: bool) -> list[int]:
+        return self.tokens(self.render(messages, for_reply=for_reply))
+
+    def fit(self, text: str, limit: int) -> str:
+        """The text, without as much of its middle as it takes to stay within `limit` tokens."""
+        tokens = self.tokens(text)
+        kept, length = limit, len(tokens)
+        # Text can tokenize longer after a cut, so check each attempt.
+        while length > limit and kept >= 0:
+            text = self.defuse(CUT_MARK.join(map(self.tokenizer.decode, cut_middle(tokens, kept))))
+            length = len(self.tokens(text))
+            kept -= length - limit
+        return text

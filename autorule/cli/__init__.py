@@ -1,0 +1,60 @@
+"""The command line. Results go to stdout; progress and logs go to stderr.
+
+Commands import what they need when they run, so that `--help` never waits for torch.
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from autorule.cli import rules, score, serve, stages
+from autorule.console import printable
+from autorule.errors import AutoRuleError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (stages.run, stages.init, stages.extract, score.score, stages.train):
+    app.command()(command)
+app.add_typer(rules.app, name="rules")
+app.add_typer(serve.app, name="serve")
+
+_LIBRARY_DEFAULTS = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(metadata.version("autorule"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Turn preference pairs into readable rules, and train a policy on them."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    for name, value in _LIBRARY_DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    try:
+        app(arguments, prog_name="autorule")
+    except AutoRuleError as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(error.exit_code)
+    except OSError as error:
+        place = f" ({error.filename})" if error.filename else ""
+        print(
+            f"Error: {error.strerror or error}{place}. Fix that, and run the command again.",
+            file=sys.stderr,
+        )
+        sys.exit(1)

@@ -1,0 +1,84 @@
+"""Rules and outcomes as people read them in a terminal."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from autorule.console import printable
+from autorule.files import read_jsonl, read_text
+from autorule.rules import RuleSet
+from autorule.run import Run
+from autorule.stats import Estimate
+
+_EXAMPLES = 3
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for title in header:
+        table.add_column(title, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))  # As Text, so markup stays text.
+    # In a pipe, keep each row on one line for grep.
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+
+
+def print_rules(path: Path) -> None:
+    rule_set = RuleSet.load(path)
+    origin = rule_set.provenance
+    print(printable(f"\n{path}: {rule_set.name}, version {rule_set.version}, hash {rule_set.hash}"))
+    if origin.teacher:
+        teacher = origin.teacher.partition("@")[0]
+        print(printable(f"Extracted from {origin.pairs} pairs of {origin.dataset} by {teacher}."))
+    if origin.note:
+        print(printable(origin.note))
+    print()
+    rows = [[r.text, str(len(r.pairs) or "-"), f"{r.weight:g}", r.id] for r in rule_set.rules]
+    print_table(["Rule", "Pairs", "Weight", "Id"], rows)
+
+
+def print_outcome(run: Run) -> None:
+    _print_examples(run)
+    policies = json.loads(read_text(run.stage("eval").metrics))["policies"]
+    sides = policies["before"], policies["after"]
+    rows = [
+        [rule.text, *(_percent(side["pass_rates"][rule.id]) for side in sides)]
+        for rule in RuleSet.load(run.pinned_rules).rules
+    ]
+    rows.append(["Mean", *(_percent(side["rule_mean"]) for side in sides)])
+    prompts = run.stage("eval").record()["counts"]["prompts"]
+    print(
+        f"\nPass rates by the training judge on {prompts} held-out prompts, with 95% intervals:\n"
+    )
+    print_table(["Rule", "Before GRPO", "After GRPO"], rows)
+    print()
+    rm = run.stage("rm")
+    if rm.finished and (accuracy := json.loads(read_text(rm.metrics))["accuracy"]):
+        print(f"Reward model accuracy on {accuracy['n']} held-out pairs: {_percent(accuracy)}")
+    print(f"The trained policy is in {run.stage('grpo').model}")
+
+
+def _print_examples(run: Run) -> None:
+    by_prompt: dict[str, list[dict[str, Any]]] = {}
+    for _, row in read_jsonl(run.eval_outputs):
+        by_prompt.setdefault(json.dumps(row["prompt"]), []).append(row)
+    for rows in list(by_prompt.values())[:_EXAMPLES]:
+        print(f"\nPrompt: {_one_line(rows[0]['prompt'][-1]['content'])}")
+        for row in rows:
+            print(f"{row['policy'].capitalize() + ':':<7} {_one_line(row['response'])}")
+
+
+def _one_line(text: str, limit: int = 400) -> str:
+    line = printable(" ".join(text.split()))
+    return line if len(line) <= limit else f"{line[:limit]}..."
+
+
+def _percent(estimate: dict[str, Any] | None) -> str:
+    return str(Estimate(**estimate)) if estimate else "not scored"

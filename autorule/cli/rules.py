@@ -1,0 +1,43 @@
+"""`autorule rules`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from autorule import rules
+from autorule.cli import display
+from autorule.console import warn
+from autorule.errors import UsageError
+
+app = typer.Typer(no_args_is_help=True, help="Read rule files.")
+
+
+@app.command("list")
+def list_rule_sets() -> None:
+    """List the versions under ./rules, and the bundled ones."""
+    rows = []
+    for path in rules.known_files():
+        try:
+            rule_set = rules.RuleSet.load(path)
+        except UsageError as error:
+            warn(str(error))
+            continue
+        place = f"./{rules.LOCAL_RULES}" if path.is_relative_to(rules.LOCAL_RULES) else "bundled"
+        rows.append(
+            [f"{path.parent.name}/{path.name}", str(len(rule_set.rules)), rule_set.hash, place]
+        )
+    display.print_table(["File", "Rules", "Hash", "Where"], rows)
+
+
+@app.command()
+def show(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A rule file, or a rule set's name.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print all of it as JSON.")] = False,
+) -> None:
+    """Print a rule file."""
+    if as_json:
+        rule_set = rules.RuleSet.load(file)
+        print(json.dumps({**rule_set.model_dump(mode="json"), "hash": rule_set.hash}, indent=2))
+    else:
+        display.print_rules(rules.find(file))

@@ -1,0 +1,72 @@
+"""`autorule score`."""
+
+import json
+import sys
+from collections import Counter
+from typing import Annotated, Any
+
+import typer
+
+from autorule import resources
+from autorule.chat import Response
+from autorule.cli import options
+from autorule.console import say, warn
+from autorule.data import to_response
+from autorule.errors import AutoRuleError, UsageError
+from autorule.files import read_jsonl
+
+_CHUNK_ROWS = 64
+
+
+def score(
+    input_file: Annotated[
+        str, typer.Option("--input", metavar="FILE", help="JSONL rows of prompt and response.")
+    ],
+    rules: options.Rules = None,
+    judge: options.Judge = None,
+    judge_url: options.JudgeUrl = None,
+    reward_model: options.RewardModel = None,
+    config: options.ConfigFile = None,
+    assignments: options.Assignments = None,
+) -> None:
+    """Check replies against rules, and print one JSON row for each."""
+    settings = options.settings(
+        config,
+        assignments,
+        rules=rules,
+        judge=judge,
+        judge_url=judge_url,
+        reward_model=reward_model,
+    )
+    path = resources.resolve(input_file, "samples")
+    responses = [_response(row, where) for where, row in read_jsonl(path)]
+    if not responses:
+        raise UsageError(f"{path} has no rows. Add one with a `prompt` and a `response`.")
+
+    from autorule.reward import Reward
+
+    reward = Reward.from_config(settings)
+    failures: Counter[str] = Counter()
+    scored = shortened = 0
+    for start in range(0, len(responses), _CHUNK_ROWS):
+        scores = reward.evaluate(responses[start : start + _CHUNK_ROWS])
+        failures += scores.verdicts.failures
+        shortened += sum(scores.verdicts.shortened)
+        for row in scores.rows():
+            scored += row["score"] is not None
+            print(json.dumps(row))
+        sys.stdout.flush()
+
+    if shortened:
+        warn(f"{shortened} conversations were shortened in the middle to fit the judge.")
+    for reason, count in failures.most_common(3):
+        warn(f"{count} verdicts are missing: {reason}")
+    if not scored:
+        raise AutoRuleError("No row could be scored. Fix the judge's failure above, and try again.")
+    say(f"Scored {scored} of {len(responses)} rows on {len(reward.rules.rules)} rules.")
+
+
+def _response(row: Any, where: str) -> Response:
+    if not isinstance(row, dict) or not {"prompt", "response"} <= row.keys():
+        raise UsageError(f"{where}: each row needs a `prompt` and a `response`.")
+    return to_response(row["prompt"], row["response"], where)

@@ -1,0 +1,221 @@
+"""Every setting: defaults, then one YAML file, then `--set` overrides."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from autorule import hardware, resources
+from autorule.errors import UsageError
+from autorule.files import check_format, parse_yaml, read_text
+from autorule.schema import Schema
+
+FORMAT = 1
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Temperature = Annotated[float, Field(ge=0)]
+
+
+class DataConfig(Schema):
+    source: str | None = None
+    subset: str | None = None
+    revision: str | None = None
+    select_share: Annotated[float, Field(ge=0, lt=0.5)] = 0.1
+    test_share: Annotated[float, Field(ge=0, lt=0.5)] = 0.1
+    max_select: PositiveInt = 1000
+    max_test: PositiveInt = 2000
+    filter_tokenizer: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class ModelConfig(Schema):
+    model: str | None = None
+    revision: str | None = None
+
+
+class ServedModelConfig(ModelConfig):
+    """A model that runs in this process, or behind `url`."""
+
+    url: str | None = None
+    api_key_env: str | None = None
+    concurrency: PositiveInt = 16
+    timeout: PositiveFloat = 600
+    retries: NonNegativeInt = 4
+    batch_size: PositiveInt = 32
+
+    @field_validator("url")
+    @classmethod
+    def _is_base_url(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        parts = urlsplit(url)
+        if parts.username or parts.password or parts.query:
+            raise ValueError("keep secrets out of the URL; name their variable in api_key_env.")
+        is_http = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        if not is_http or not parts.path.rstrip("/").endswith("/v1"):
+            raise ValueError("give a base URL ending in /v1, such as http://127.0.0.1:8011/v1.")
+        return url.rstrip("/")
+
+    def api_key(self, role: str) -> str:
+        key = os.environ.get(self.api_key_env or "", "").strip()
+        if self.api_key_env and not key:
+            raise UsageError(
+                f"{role}.api_key_env names an environment variable that is not set. "
+                "Export the key, and give that setting the variable's name."
+            )
+        return key
+
+    def outcome_settings(self) -> dict[str, Any]:
+        """What can change the model's answers, besides its identity. Transport cannot."""
+        return self.model_dump(mode="json", exclude=set(ServedModelConfig.model_fields))
+
+
+class TeacherConfig(ServedModelConfig):
+    prompts: Literal["auto", "reasoning", "small"] = "auto"
+    temperature: Temperature | None = None
+    max_tokens: PositiveInt | None = None
+
+
+class JudgeConfig(ServedModelConfig):
+    timeout: PositiveFloat = 300
+    tokenizer: str | None = None
+    concise: bool = False
+    max_tokens: Annotated[int, Field(ge=32)] = 4096
+    min_label_mass: Share = 0.5
+
+
+class RewardModelConfig(ModelConfig):
+    max_tokens: Annotated[int, Field(ge=16)] = 2048
+    batch_size: PositiveInt = 16
+
+
+class ExtractConfig(Schema):
+    pairs: PositiveInt = 256
+    max_pair_chars: PositiveInt | None = None
+    source: Literal["chain", "explanation"] = "chain"
+    max_rules: PositiveInt = 50
+    min_support: PositiveInt | None = None
+    merge_batch: Annotated[int, Field(ge=2)] = 100
+    max_failed: Share = 0.5
+
+
+class RewardConfig(Schema):
+    alpha: float = 10.0
+    beta: float = -7.5
+    floor: Share | None = None
+    max_missing: Share = 0.25
+
+
+class LoraConfig(Schema):
+    rank: PositiveInt = 16
+    alpha: PositiveInt = 32
+    target_modules: str | tuple[str, ...] = "all-linear"
+
+
+class TrainingConfig(Schema):
+    lora: LoraConfig | None = None
+    trainer: dict[str, Any] = Field(default_factory=dict)
+
+
+class SftConfig(TrainingConfig):
+    enabled: bool = True
+    max_tokens: PositiveInt = 2048
+
+
+class RmConfig(TrainingConfig):
+    enabled: bool = True
+    base: str | None = None
+
+
+class GrpoConfig(TrainingConfig):
+    max_prompt_tokens: PositiveInt = 1024
+
+
+class EvalConfig(Schema):
+    prompts: PositiveInt = 32
+    temperature: Temperature = 0.7
+    max_tokens: PositiveInt = 256
+
+
+class Config(Schema):
+    """All settings of a run. `docs/configuration.md` describes each key."""
+
+    format: Literal[1] = 1
+    intro: str | None = None
+    out: str | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    data: DataConfig = DataConfig()
+    rules: str | None = None
+    teacher: TeacherConfig = TeacherConfig()
+    judge: JudgeConfig = JudgeConfig()
+    policy: ModelConfig = ModelConfig()
+    reward_model: RewardModelConfig = RewardModelConfig()
+    extract: ExtractConfig = ExtractConfig()
+    sft: SftConfig = SftConfig()
+    rm: RmConfig = RmConfig()
+    reward: RewardConfig = RewardConfig()
+    grpo: GrpoConfig = GrpoConfig()
+    eval: EvalConfig = EvalConfig()
+
+    @classmethod
+    def load(
+        cls, file: str | Path | None = None, overrides: Mapping[str, Any] | None = None
+    ) -> "Config":
+        """Read a config by path or bundled name. `overrides` maps dotted keys to values."""
+        where = str(file or "settings")
+        values = {} if file is None else _read(resources.resolve(file, "pipelines"))
+        by_hardware = {key: values.pop(key) for key in list(values) if key in ("on_cpu", "on_gpu")}
+        changes = [_nest(key, value) for key, value in (overrides or {}).items()]
+        if by_hardware:
+            device = cls.parse(_merge(values, *changes), where).hardware().device
+            section = "on_gpu" if device == "cuda" else "on_cpu"
+            if not isinstance(overlay := by_hardware.get(section) or {}, dict):
+                raise UsageError(f"{where}: {section} must be a mapping of settings.")
+            values = _merge(values, overlay)
+        return cls.parse(_merge(values, *changes), where)
+
+    def with_values(self, overrides: Mapping[str, Any]) -> "Config":
+        changes = [_nest(key, value) for key, value in overrides.items()]
+        return self.parse(_merge(self.model_dump(), *changes), "settings")
+
+    def hardware(self) -> hardware.Hardware:
+        return hardware.detect(self.device, self.dtype)
+
+
+def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
+    """Turn `a.b=value` strings into overrides, reading each value as YAML."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals or not key.strip():
+            raise UsageError(f"--set takes key=value, as in reward.alpha=5, not {assignment!r}.")
+        overrides[key.strip()] = parse_yaml(value, f"--set {key}")
+    return overrides
+
+
+def _read(path: Path) -> dict[str, Any]:
+    values = parse_yaml(read_text(path), str(path)) or {}
+    if not isinstance(values, dict):
+        raise UsageError(f"{path} must be a YAML mapping of settings; `autorule init` writes some.")
+    check_format(values.get("format", FORMAT), FORMAT, path)
+    return values
+
+
+def _nest(dotted_key: str, value: Any) -> dict[str, Any]:
+    key, dot, rest = dotted_key.partition(".")
+    if dot:
+        return {key: _nest(rest, value)}
+    return {key: str(value) if isinstance(value, Path) else value}
+
+
+def _merge(base: dict[str, Any], *layers: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for layer in layers:
+        for key, value in layer.items():
+            nested = isinstance(value, dict) and isinstance(merged.get(key), dict)
+            merged[key] = _merge(merged[key], value) if nested else value
+    return merged

@@ -1,0 +1,35 @@
+"""Messages and progress bars, on stderr and from the main process alone."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def is_main_process() -> bool:
+    return int(os.environ.get("RANK", "0")) == 0
+
+
+def printable(text: str) -> str:
+    """Keep escape sequences in users' and models' text from steering the terminal."""
+    return _CONTROL_CHARACTERS.sub("\ufffd", text)
+
+
+def say(message: str) -> None:
+    if is_main_process():
+        tqdm.write(printable(message), file=sys.stderr)
+
+
+def warn(message: str) -> None:
+    say(f"Warning: {message}")
+
+
+def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterator[T]:
+    yield from tqdm(items, desc=label, total=total, disable=total == 0 or not is_main_process())

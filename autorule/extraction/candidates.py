@@ -1,0 +1,58 @@
+"""Reason about why each pair's winner won, then extract the rules that the reasoning implies."""
+
+import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from autorule.data import PreferencePair
+from autorule.extraction import parsing
+from autorule.extraction.teacher import Request, Row, Teacher
+from autorule.llm import Generation
+
+Source = Literal["chain", "explanation"]
+
+
+def reason(teacher: Teacher, pairs: Sequence[PreferencePair], seed: int, file: Path) -> list[Row]:
+    """Rows of `pair`, `winner`, `chain` and `explanation`."""
+
+    def request(pair: PreferencePair) -> Request:
+        # A teacher that always saw the winner first would learn to explain the position.
+        winner = random.Random(f"{seed}{pair.id}").choice("AB")
+        a, b = (pair.chosen, pair.rejected) if winner == "A" else (pair.rejected, pair.chosen)
+        chosen, rejected = pair.chosen_response.text, pair.rejected_response.text
+        messages = teacher.prompts["reason"].messages(
+            prompt=pair.prompt,
+            a=a,
+            b=b,
+            winner=winner,
+            only_in_winner=_only_in(chosen, rejected),
+            only_in_loser=_only_in(rejected, chosen),
+        )
+        return Request({"pair": pair.id, "winner": winner}, messages)
+
+    def read(_: Request, answer: Generation) -> Row:
+        if not answer.text:
+            raise parsing.UnreadableError("the answer is empty")
+        return {"chain": answer.reasoning, "explanation": answer.text}
+
+    return [row for row in teacher.ask("reason", list(map(request, pairs)), read, file) if row]
+
+
+def extract(teacher: Teacher, chains: Sequence[Row], source: Source, file: Path) -> list[Row]:
+    """Rows of `pair`, `rules`, and the `source` that they were really taken from."""
+
+    def request(row: Row) -> Request:
+        used = source if row[source] else "explanation"
+        messages = teacher.prompts["extract"].messages(analysis=row[used])
+        return Request({"pair": row["pair"], "source": used}, messages)
+
+    def read(_: Request, answer: Generation) -> Row:
+        return {"rules": parsing.rule_list(answer.text)}
+
+    return [row for row in teacher.ask("extract", list(map(request, chains)), read, file) if row]
+
+
+def _only_in(text: str, other: str) -> str:
+    shared = set(parsing.sentences(other))
+    return " ".join(sentence for sentence in parsing.sentences(text) if sentence not in shared)

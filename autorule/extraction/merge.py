@@ -1,0 +1,114 @@
+"""Have the teacher fold near-duplicate rules together, in a bounded number of rounds."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from autorule.config import ExtractConfig
+from autorule.extraction import parsing
+from autorule.extraction.teacher import Request, Row, Teacher
+from autorule.llm import Generation
+
+_MAX_ROUNDS = 10
+_STALLED = 0.9  # A round that keeps more than this share of its rules has found all it can.
+
+
+@dataclass(frozen=True)
+class Candidate:
+    text: str
+    pairs: frozenset[str]
+
+
+def merge(
+    teacher: Teacher,
+    candidates: Iterable[Candidate],
+    config: ExtractConfig,
+    min_support: int,
+    file: Path,
+) -> list[Candidate]:
+    """The merged rules, best supported first. There may still be more than `max_rules`."""
+    rules = _fold_equal(candidates)
+    harder = False
+    for number in range(1, _MAX_ROUNDS + 1):
+        if len(rules) < 2:
+            break
+        about = {"round": number, "harder": harder}
+        if teacher.style == "small":
+            merged, all_compared = _merge_by_subject(teacher, rules, about, file), True
+        else:
+            merged = _merge_lists(teacher, rules, config, about, file)
+            all_compared = len(rules) <= config.merge_batch
+        stalled = len(merged) > _STALLED * len(rules)
+        rules = merged
+        if all_compared or stalled:
+            few_enough = sum(len(rule.pairs) >= min_support for rule in rules) <= config.max_rules
+            if few_enough or (harder and stalled):
+                break
+            harder = True
+    return sorted(rules, key=lambda rule: (-len(rule.pairs), rule.text))
+
+
+def _merge_lists(
+    teacher: Teacher, rules: list[Candidate], config: ExtractConfig, about: Row, file: Path
+) -> list[Candidate]:
+    """The teacher rewrites each batch, and says which rules went into which."""
+    # Rules open with a verb, so in alphabetical order near-duplicates tend to share a batch.
+    ordered = sorted(rules, key=lambda rule: parsing.words(rule.text))
+    size = math.ceil(len(ordered) / math.ceil(len(ordered) / config.merge_batch))
+    batches = [ordered[start : start + size] for start in range(0, len(ordered), size)]
+
+    def request(batch: list[Candidate]) -> Request:
+        texts = [rule.text for rule in batch]
+        target = min(config.max_rules, math.ceil(len(batch) / 2))
+        messages = teacher.prompts["merge"].messages(
+            rules=texts, harder=about["harder"], target=target
+        )
+        return Request({**about, "rules": texts}, messages)
+
+    def read(request: Request, answer: Generation) -> Row:
+        return {"merged": parsing.merged_groups(answer.text, len(request.about["rules"]))}
+
+    merged = []
+    rows = teacher.ask("merge", list(map(request, batches)), read, file)
+    for batch, row in zip(batches, rows, strict=True):
+        groups = row["merged"] if row else []
+        merged += [_join(group["rule"], [batch[n - 1] for n in group["from"]]) for group in groups]
+        absorbed = {number for group in groups for number in group["from"]}
+        merged += [rule for number, rule in enumerate(batch, 1) if number not in absorbed]
+    return _fold_equal(merged)
+
+
+def _merge_by_subject(
+    teacher: Teacher, rules: list[Candidate], about: Row, file: Path
+) -> list[Candidate]:
+    """The teacher names each rule's subject. Rules with one name take the commonest wording."""
+    prompt = teacher.prompts["merge"]
+    requests = [
+        Request(
+            {**about, "rule": rule.text}, prompt.messages(rule=rule.text, harder=about["harder"])
+        )
+        for rule in rules
+    ]
+    rows = teacher.ask("merge", requests, lambda _, a: {"subject": parsing.subject(a.text)}, file)
+    groups = defaultdict(list)
+    for rule, row in zip(rules, rows, strict=True):
+        groups[row["subject"] if row else rule].append(rule)
+    return [_join(_commonest_wording(group), group) for group in groups.values()]
+
+
+def _fold_equal(rules: Iterable[Candidate]) -> list[Candidate]:
+    """Rules that differ only in case or punctuation need no model."""
+    groups = defaultdict(list)
+    for rule in rules:
+        groups[tuple(parsing.words(rule.text))].append(rule)
+    return [_join(_commonest_wording(group), group) for group in groups.values()]
+
+
+def _commonest_wording(rules: Sequence[Candidate]) -> str:
+    return min(rules, key=lambda rule: (-len(rule.pairs), len(rule.text), rule.text)).text
+
+
+def _join(text: str, rules: Sequence[Candidate]) -> Candidate:
+    return Candidate(text, frozenset(pair for rule in rules for pair in rule.pairs))

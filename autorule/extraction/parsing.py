@@ -1,0 +1,92 @@
+"""Read a teacher's answers. An answer that cannot be read is a failure, never "no rules"."""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from autorule.rules import LIST_MARKER
+
+_COPIED_RUN_WORDS = 6
+_COPIED_SENTENCE_WORDS = 3
+
+
+class UnreadableError(ValueError):
+    """The answer is not in the form that was asked for."""
+
+
+def rule_list(answer: str) -> list[str]:
+    """Rules from a JSON list of strings, or else from a bulleted or numbered list."""
+    bullets = [LIST_MARKER.sub("", line) for line in answer.splitlines() if LIST_MARKER.match(line)]
+    items = _last_json_list(answer, lambda item: isinstance(item, str))
+    if items is None and not bullets:
+        raise UnreadableError("the answer holds no list of rules")
+    return [text for text in map(_tidy, items or bullets) if words(text)]
+
+
+def merged_groups(answer: str, count: int) -> list[dict[str, Any]]:
+    """Each merged `rule`, with the numbers (1 to `count`) that it came `from`."""
+
+    def is_group(item: Any) -> bool:
+        return (
+            isinstance(item, dict)
+            and isinstance(item.get("rule"), str)
+            and bool(words(item["rule"]))
+            and isinstance(item.get("from"), list)
+            and bool(item["from"])
+            and all(type(number) is int and 1 <= number <= count for number in item["from"])
+        )
+
+    if not (groups := _last_json_list(answer, is_group)):
+        raise UnreadableError("the answer holds no list of merged rules with valid numbers")
+    return [{"rule": _tidy(group["rule"]), "from": group["from"]} for group in groups]
+
+
+def subject(answer: str) -> str:
+    if not 1 <= len(found := words(answer)) <= 3:
+        raise UnreadableError("the answer is not a short name")
+    return " ".join(found)
+
+
+def words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.casefold())
+
+
+def sentences(text: str) -> list[str]:
+    parts = re.split(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\n+", text)
+    return [part.strip() for part in parts if part.strip()]
+
+
+def is_copied(rule: str, texts: Iterable[str]) -> bool:
+    """Does the rule hold a whole sentence of these texts, or a long run of their words?"""
+    own = words(rule)
+    whole_rule = f" {' '.join(own)} "
+    starts = range(len(own) - _COPIED_RUN_WORDS + 1)
+    runs = [f" {' '.join(own[start : start + _COPIED_RUN_WORDS])} " for start in starts]
+    for text in texts:
+        whole_text = f" {' '.join(words(text))} "
+        if any(run in whole_text for run in runs):
+            return True
+        for sentence in map(words, sentences(text)):
+            long_enough = len(sentence) >= min(_COPIED_SENTENCE_WORDS, len(own))
+            if long_enough and f" {' '.join(sentence)} " in whole_rule:
+                return True
+    return False
+
+
+def _tidy(text: str) -> str:
+    return " ".join(text.encode(errors="replace").decode().split())
+
+
+def _last_json_list(text: str, is_item: Callable[[Any], bool]) -> list[Any] | None:
+    """Models put JSON in fences, after prose, or after a first draft."""
+    found, position = None, 0
+    while (start := text.find("[", position)) != -1:
+        try:
+            value, position = json.JSONDecoder().raw_decode(text, start)
+        except (ValueError, RecursionError):
+            position = start + 1
+            continue
+        if all(map(is_item, value)) and (value or not found):
+            found = value
+    return found

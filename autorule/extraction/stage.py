@@ -1,0 +1,127 @@
+"""The extract stage: sample training pairs, run the three steps, write the rule file."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from autorule.config import Config
+from autorule.console import say, warn
+from autorule.data import PreferencePair, Splits
+from autorule.errors import AutoRuleError, UsageError
+from autorule.extraction import candidates
+from autorule.extraction.merge import Candidate, merge
+from autorule.extraction.parsing import is_copied
+from autorule.extraction.teacher import Row, Teacher
+from autorule.files import digest
+from autorule.rules import Provenance, Rule, RuleSet, rule_id
+from autorule.run import Recipe, Run
+
+
+class Extraction:
+    def __init__(self, config: Config, splits: Splits, run: Run) -> None:
+        self._config, self._splits, self._run = config, splits, run
+        self._pairs = {pair.id: pair for pair in _sample(splits, config)}
+        self._teacher = Teacher(config)
+        # A small teacher says much that is noise, and seldom says the same noise twice.
+        self._min_support = config.extract.min_support or (
+            2 if self._teacher.style == "small" else 1
+        )
+
+    def recipe(self) -> Recipe:
+        config, teacher = self._config, self._teacher
+        return Recipe(
+            settings={
+                "extract": config.extract.model_dump(exclude={"max_failed"}),
+                "teacher": config.teacher.outcome_settings(),
+                "prompts": self._prompt_hashes(),
+            },
+            inputs={"pairs": digest(list(self._pairs))},
+            models={"teacher": teacher.identity},
+            seed=config.seed,
+        )
+
+    def execute(self) -> dict[str, int]:
+        settings, teacher = self._config.extract, self._teacher
+        folder = self._run.stage("extract").path
+        teacher.introduce()
+        if len(self._pairs) < settings.pairs:
+            say(f"Only {len(self._pairs)} training pairs are eligible; using them all.")
+        pairs = list(self._pairs.values())
+        chains = candidates.reason(teacher, pairs, self._config.seed, folder / "chains.jsonl")
+        if settings.source == "chain" and (bare := sum(not row["chain"] for row in chains)):
+            say(
+                f"{bare} of {len(chains)} answers had no reasoning chain; using their explanations."
+            )
+        rows = candidates.extract(teacher, chains, settings.source, folder / "candidates.jsonl")
+
+        found = [Candidate(text, frozenset([row["pair"]])) for row in rows for text in row["rules"]]
+        general = self._without_copies(found)
+        merged = merge(teacher, general, settings, self._min_support, folder / "merges.jsonl")
+        supported = [rule for rule in merged if len(rule.pairs) >= self._min_support]
+        kept = self._without_copies(supported)
+        copied = len(found) - len(general) + len(supported) - len(kept)
+        rare = len(merged) - len(supported)
+        tally = (
+            f"{len(found)} candidates gave {len(kept)} rules. Dropped: {copied} that copied a "
+            f"pair's words, {rare} found in fewer than {self._min_support} pairs."
+        )
+        if not kept:
+            raise AutoRuleError(
+                f"No rules were found. {tally}\nUse more --pairs or a stronger --teacher. "
+                f"Its answers are in {folder}."
+            )
+        say(tally)
+        if len(kept) > settings.max_rules:
+            warn(
+                f"merging left {len(kept)} rules, above extract.max_rules ({settings.max_rules}). "
+                "All are kept. Prune the file, or use a stronger --teacher."
+            )
+        self._rule_set(kept, rows).save(self._run.extracted_rules)
+        counts = {"pairs": len(pairs), "candidates": len(found), "rules": len(kept)}
+        return {**counts, "dropped_copied": copied, "dropped_rare": rare, **teacher.failures}
+
+    def _without_copies(self, rules: Sequence[Candidate]) -> list[Candidate]:
+        """A rule file can be shared only if it holds none of the pairs' text."""
+        return [
+            rule
+            for rule in rules
+            if not is_copied(
+                rule.text, (text for id_ in rule.pairs for text in self._pairs[id_].texts)
+            )
+        ]
+
+    def _prompt_hashes(self) -> dict[str, str]:
+        teacher = self._teacher
+        return {f"{teacher.style}/{step}": prompt.hash for step, prompt in teacher.prompts.items()}
+
+    def _rule_set(self, rules: Sequence[Candidate], rows: Sequence[Row]) -> RuleSet:
+        sources: set[Any] = {row["source"] for row in rows}
+        provenance = Provenance(
+            dataset=self._splits.name,
+            dataset_revision=self._splits.revision,
+            teacher=self._teacher.identity,
+            source=sources.pop() if len(sources) == 1 else "mixed",
+            pairs=len(self._pairs),
+            prompts=self._prompt_hashes(),
+            seed=self._config.seed,
+        )
+        return RuleSet(
+            name=self._splits.name,
+            provenance=provenance,
+            rules=tuple(
+                Rule(id=rule_id(rule.text), text=rule.text, pairs=tuple(sorted(rule.pairs)))
+                for rule in rules
+            ),
+        )
+
+
+def _sample(splits: Splits, config: Config) -> list[PreferencePair]:
+    """In hash order, so that a larger sample holds the smaller one."""
+    limit = config.extract.max_pair_chars
+    if not splits.train.pairs:
+        raise UsageError(
+            f"{splits.name} has prompts only. Extraction needs chosen and rejected replies."
+        )
+    pairs = [p for p in splits.train.pairs if limit is None or sum(map(len, p.texts)) <= limit]
+    if not pairs:
+        raise UsageError(f"No training pair fits extract.max_pair_chars ({limit}). Raise it.")
+    return sorted(pairs, key=lambda pair: digest([config.seed, pair.id]))[: config.extract.pairs]

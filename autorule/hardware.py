@@ -1,0 +1,49 @@
+"""Choose the device and dtype. torch is imported on first use, to keep light commands quick."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal
+
+from autorule.errors import UsageError
+
+Device = Literal["cuda", "mps", "cpu"]
+Dtype = Literal["bfloat16", "float32"]
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: Device
+    dtype: Dtype
+
+    @property
+    def torch_device(self) -> str:
+        """This process's own GPU, where a launcher started one process for each."""
+        return f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if self.device == "cuda" else self.device
+
+    def __str__(self) -> str:
+        return f"{self.device} in {self.dtype}"
+
+
+def detect(device: str = "auto", dtype: str = "auto") -> Hardware:
+    import torch
+
+    present: dict[Device, bool] = {
+        "cuda": torch.cuda.is_available(),
+        "mps": torch.backends.mps.is_available(),
+        "cpu": True,
+    }
+    usable = [name for name, found in present.items() if found and device in ("auto", name)]
+    if not usable:
+        raise UsageError(f"device is {device}, but torch finds none here. Use --set device=auto.")
+    bfloat16 = _has_native_bfloat16(usable[0]) if dtype == "auto" else dtype == "bfloat16"
+    return Hardware(usable[0], "bfloat16" if bfloat16 else "float32")
+
+
+def _has_native_bfloat16(device: Device) -> bool:
+    import torch
+
+    if device == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    # Emulated bf16 can be over 100 times slower than fp32, and the libraries default to it.
+    # oneDNN's own test also passes on plain AVX-512, which emulates, so ask for the instructions.
+    return device == "cpu" and torch.cpu._is_avx512_bf16_supported()

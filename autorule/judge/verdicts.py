@@ -1,0 +1,55 @@
+"""What every judge takes and returns."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from autorule.chat import Response
+from autorule.rules import Rule
+
+DEFAULT_THRESHOLD = 0.5
+
+# The probability that a rule is met, or the reason why there is none.
+Cell = float | str
+
+
+class Verdicts:
+    """Responses x rules. A failed cell is NaN and has a reason; it is never 0."""
+
+    def __init__(
+        self, rules: Sequence[Rule], cells: Sequence[Sequence[Cell]], shortened: Sequence[bool]
+    ) -> None:
+        self.rules = tuple(rules)
+        self.cells = [[_finite(cell) for cell in row] for row in cells]
+        self.shortened = list(shortened)  # For each response: was it cut to fit the judge?
+        self.probabilities = np.array(
+            [[np.nan if isinstance(cell, str) else cell for cell in row] for row in self.cells],
+            dtype=float,
+        ).reshape(len(self.cells), len(self.rules))
+
+    @property
+    def passed(self) -> np.ndarray:
+        """1, 0 or NaN."""
+        thresholds = [rule.threshold or DEFAULT_THRESHOLD for rule in self.rules]
+        return np.where(np.isnan(self.probabilities), np.nan, self.probabilities > thresholds)
+
+    def reasons(self, row: int) -> dict[str, str]:
+        """Why each of one response's missing verdicts is missing, by rule id."""
+        cells = zip(self.rules, self.cells[row], strict=True)
+        return {rule.id: cell for rule, cell in cells if isinstance(cell, str)}
+
+    @property
+    def failures(self) -> Counter[str]:
+        return Counter(cell for row in self.cells for cell in row if isinstance(cell, str))
+
+
+def _finite(cell: Cell) -> Cell:
+    return (
+        cell if isinstance(cell, str) or np.isfinite(cell) else "the judge's output is not finite"
+    )
+
+
+class Judge(Protocol):
+    def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts: ...

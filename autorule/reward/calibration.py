@@ -1,0 +1,65 @@
+"""Put a reward model's raw scores on a standard scale."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from autorule.console import warn
+from autorule.data import Splits
+from autorule.errors import AutoRuleError, UsageError
+from autorule.files import check_format, parse_json, read_text, write_json
+
+if TYPE_CHECKING:
+    from autorule.reward.model import RewardModel
+
+FORMAT = 1
+
+_MIN_PAIRS = 4
+
+
+@dataclass(frozen=True)
+class Calibration:
+    mean: float = 0.0
+    std: float = 1.0
+    chosen_quantiles: tuple[float, ...] = ()  # Of raw scores, at each whole percent from 0 to 100.
+
+    @classmethod
+    def fit(cls, model: "RewardModel", splits: Splits | None) -> "Calibration":
+        if splits is None or not splits.train.pairs:
+            warn("there are no pairs to standardise the reward model on; using its raw scores.")
+            return cls()
+        pairs = splits.select.pairs
+        if len(pairs) < _MIN_PAIRS:
+            warn(f"the select split has {len(pairs)} pairs; standardising on training pairs too.")
+            pairs += splits.train.pairs[:256]
+        chosen = model.score([pair.chosen_response for pair in pairs])
+        both = np.concatenate([chosen, model.score([pair.rejected_response for pair in pairs])])
+        if not both.std() > 0:
+            raise AutoRuleError(
+                "The reward model's scores are all equal, or not finite. "
+                "Train it with a lower rm.trainer.learning_rate, or name another."
+            )
+        quantiles = np.percentile(chosen, range(101)).tolist()
+        return cls(float(both.mean()), float(both.std()), tuple(quantiles))
+
+    def standardise(self, scores: np.ndarray) -> np.ndarray:
+        return (scores - self.mean) / self.std
+
+    def chosen_quantile(self, quantile: float) -> float:
+        if not self.chosen_quantiles:
+            raise UsageError(
+                "reward.floor is a quantile of chosen replies, and there are no pairs. "
+                "Give data.source pairs, or use --set reward.floor=null."
+            )
+        return float(np.interp(quantile * 100, range(101), self.chosen_quantiles))
+
+    def save(self, path: Path) -> None:
+        write_json(path, {"format": FORMAT, **asdict(self)})
+
+    @classmethod
+    def load(cls, path: Path) -> "Calibration":
+        values = parse_json(read_text(path), str(path))
+        check_format(values.get("format"), FORMAT, path)
+        return cls(values["mean"], values["std"], tuple(values["chosen_quantiles"]))

@@ -1,0 +1,91 @@
+"""Load a reward model and score responses with it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from autorule import batching
+from autorule.chat import ChatEncoder, Response, cut_middle, share_budget
+from autorule.config import RewardModelConfig
+from autorule.errors import UsageError
+from autorule.hardware import Hardware
+from autorule.models import Pretrained, context_length, for_inference, is_classifier
+
+_BATCH_TOKENS = 16384
+
+
+class RewardEncoder:
+    """How a reward model sees a response, the same in training as in scoring.
+
+    A chat model reads the conversation through its template. Any other, such as a cross-encoder,
+    reads the prompt and the reply as a pair of texts.
+    """
+
+    def __init__(self, tokenizer: Any, model_config: Any, max_tokens: int) -> None:
+        self.limit = min(max_tokens, context_length(model_config, tokenizer))
+        self._encoder = ChatEncoder(tokenizer)
+
+    def encode(self, response: Response) -> tuple[dict[str, list[int]], bool]:
+        """The model's inputs, and whether they were shortened to fit."""
+        encoder, tokenizer = self._encoder, self._encoder.tokenizer
+        if tokenizer.chat_template:
+            tokens = encoder.encode(response.messages, for_reply=False)
+            head, tail = cut_middle(tokens, self.limit)
+            return {"input_ids": head + tail}, len(tokens) > self.limit
+        prompt = encoder.defuse("\n\n".join(message["content"] for message in response.prompt))
+        reply = encoder.defuse(response.text)
+        lengths = len(encoder.tokens(prompt)), len(encoder.tokens(reply))
+        budget = self.limit - tokenizer.num_special_tokens_to_add(pair=True)
+        first, second = map(encoder.fit, (prompt, reply), share_budget(*lengths, budget))
+        # As a batch of one, since a lone empty reply would be taken for no second text at all.
+        inputs = tokenizer([first], [second], return_attention_mask=False)
+        return {name: rows[0] for name, rows in inputs.items()}, sum(lengths) > budget
+
+
+def collate(rows: Sequence[dict[str, list[int]]], pad_id: int) -> dict[str, torch.Tensor]:
+    """Pad on the right, where padding cannot move a token's position."""
+    rows = [{**row, "attention_mask": [1] * len(row["input_ids"])} for row in rows]
+    return {
+        name: pad_sequence(
+            [torch.tensor(row[name]) for row in rows],
+            batch_first=True,
+            padding_value=pad_id if name == "input_ids" else 0,
+        )
+        for name in rows[0]
+    }
+
+
+def require_reward_model(source: Pretrained) -> None:
+    """transformers would give a plain language model a random head, and score with it."""
+    config = source.config()
+    if not is_classifier(config) or config.num_labels != 1:
+        raise UsageError(
+            f"{source.name} has no trained head with a single score, so it is not a reward model. "
+            "Name one that has, or train one from it with --set rm.base=MODEL."
+        )
+
+
+class RewardModel:
+    def __init__(self, source: Pretrained, config: RewardModelConfig, hardware: Hardware) -> None:
+        require_reward_model(source)
+        self._model = for_inference(source.classifier(hardware.dtype), hardware)
+        self._encoder = RewardEncoder(source.tokenizer(), self._model.config, config.max_tokens)
+        self._pad_id = self._model.config.get_text_config().pad_token_id
+        # Without a pad token the model cannot find where a padded row ends.
+        self._batch_size = 1 if self._pad_id is None else config.batch_size
+        self.shortened = 0
+
+    @torch.inference_mode()
+    def score(self, responses: Sequence[Response]) -> np.ndarray:
+        encoded = [self._encoder.encode(response) for response in responses]
+        self.shortened += sum(shortened for _, shortened in encoded)
+        lengths = {index: len(row["input_ids"]) for index, (row, _) in enumerate(encoded)}
+        scores = np.empty(len(responses))
+        for batch in batching.by_length(lengths, self._batch_size, _BATCH_TOKENS):
+            inputs = collate([encoded[index][0] for index in batch], self._pad_id or 0)
+            inputs = {name: tensor.to(self._model.device) for name, tensor in inputs.items()}
+            scores[batch] = self._model(**inputs).logits[:, 0].float().cpu().numpy()
+        return scores

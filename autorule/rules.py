@@ -1,0 +1,173 @@
+"""Rule files: read, write, find and version them."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from filelock import FileLock
+from pydantic import (
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    StringConstraints,
+    model_validator,
+)
+
+from autorule import resources
+from autorule.errors import UsageError
+from autorule.files import (
+    check_format,
+    digest,
+    dump_yaml,
+    parse_json,
+    parse_yaml,
+    read_text,
+    write_atomic,
+)
+from autorule.schema import Schema
+
+FORMAT = 1
+LOCAL_RULES = Path("rules")
+
+LIST_MARKER = re.compile(r"^\s*(?:[-*•]|\d+[.)])\s+")
+_FILLER_WORDS = {"a", "an", "the", "reply", "response", "assistant", "should", "must", "it", "its"}
+
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+
+def rule_id(text: str) -> str:
+    """A readable id that depends on the wording alone. Once in a file, it survives rewording."""
+    words = [word for word in re.findall(r"[a-z0-9]+", text.lower()) if word not in _FILLER_WORDS]
+    return "-".join([*words[:3], digest(text.strip())[:4]])
+
+
+class Rule(Schema):
+    id: Text
+    text: Text
+    weight: PositiveFloat = 1.0
+    threshold: Annotated[float, Field(gt=0, lt=1)] | None = None
+    pairs: tuple[str, ...] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_id(cls, values: Any) -> Any:
+        if isinstance(values, str):
+            values = {"text": values}
+        if isinstance(values, dict) and isinstance(values.get("text"), str):
+            return {"id": rule_id(values["text"]), **values}
+        return values
+
+
+class Provenance(Schema):
+    dataset: str | None = None
+    dataset_revision: str | None = None
+    teacher: str | None = None
+    source: Literal["chain", "explanation", "mixed"] | None = None
+    pairs: int | None = None
+    prompts: dict[str, str] = Field(default_factory=dict)
+    seed: int | None = None
+    note: str | None = None
+
+
+class RuleSet(Schema):
+    """A frozen list of rules, with where they came from."""
+
+    format: Literal[1] = 1
+    name: Text
+    version: PositiveInt = 1
+    parent: str | None = None
+    provenance: Provenance = Provenance()
+    rules: tuple[Rule, ...]
+
+    @model_validator(mode="after")
+    def _has_distinct_rules(self) -> Self:
+        if not self.rules:
+            raise ValueError("it holds no rules. Add at least one.")
+        (commonest, count), *_ = Counter(rule.id for rule in self.rules).most_common(1)
+        if count > 1:
+            raise ValueError(f"the rule {commonest!r} appears {count} times. Keep one.")
+        return self
+
+    @property
+    def hash(self) -> str:
+        """Covers all that can change a score, and nothing else."""
+        return digest(
+            [rule.model_dump(exclude={"pairs"}, exclude_defaults=True) for rule in self.rules]
+        )
+
+    @classmethod
+    def load(cls, source: str | Path) -> "RuleSet":
+        """Read a YAML rule file, a JSON list or a text file, or the latest version of a name."""
+        path = find(source)
+        text = read_text(path)
+        values: Any
+        if path.suffix.lower() in (".yaml", ".yml"):
+            values = parse_yaml(text, str(path)) or []
+        elif path.suffix.lower() == ".json":
+            values = parse_json(text, str(path))
+        else:
+            lines = [line for line in text.splitlines() if not line.lstrip().startswith("#")]
+            values = [LIST_MARKER.sub("", line) for line in lines if line.strip()]
+        if isinstance(values, list):
+            values = {"rules": values}
+        if not isinstance(values, dict):
+            raise UsageError(f"{path} must hold a list of rules, or a mapping with a `rules` key.")
+        check_format(values.get("format", FORMAT), FORMAT, path)
+        return cls.parse({"name": path.stem, **values}, str(path))
+
+    def save(self, path: str | Path) -> None:
+        values = self.model_dump(mode="json", exclude_none=True)
+        header = {"format": FORMAT, "name": self.name, "version": self.version, "parent": None}
+        values["rules"] = [
+            {key: value for key, value in rule.items() if value != []} for rule in values["rules"]
+        ]
+        write_atomic(Path(path), dump_yaml(header | values, inline_lists=True))
+
+
+def versions(folder: Path) -> dict[int, Path]:
+    """The `vN.yaml` files of one rule set, oldest first."""
+    named = ((re.fullmatch(r"v(\d+)\.yaml", path.name), path) for path in folder.glob("v*.yaml"))
+    return dict(sorted((int(match[1]), path) for match, path in named if match))
+
+
+def latest(folder: Path) -> Path | None:
+    return next(reversed(versions(folder).values()), None)
+
+
+def find(source: str | Path) -> Path:
+    """A file, or the highest version in a folder, under `./rules` or among the bundled sets."""
+    path = Path(source).expanduser()
+    if not path.is_file():
+        for folder in (path, LOCAL_RULES / path, resources.bundled("rules") / path):
+            if found := latest(folder):
+                return found
+    try:
+        return resources.resolve(path, "rules")
+    except UsageError:
+        raise UsageError(
+            f"No rule file or rule set named {source}. "
+            "Check the path, or see `autorule rules list`."
+        ) from None
+
+
+def known_files() -> list[Path]:
+    """Every version under `./rules`, then the bundled ones."""
+    roots = {root.resolve(): root for root in (resources.bundled("rules"), LOCAL_RULES)}
+    folders = [folder for root in reversed(roots.values()) for folder in sorted(root.glob("*/"))]
+    return [path for folder in folders for path in versions(folder).values()]
+
+
+def publish(rule_set: RuleSet) -> Path:
+    """Write the next version under `./rules/NAME`, unless the latest holds the same rules."""
+    folder = LOCAL_RULES / rule_set.name
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        previous = latest(folder)
+        parent = RuleSet.load(previous).hash if previous else None
+        if previous and parent == rule_set.hash:
+            return previous
+        version = max(versions(folder), default=0) + 1
+        path = folder / f"v{version}.yaml"
+        rule_set.model_copy(update={"version": version, "parent": parent}).save(path)
+        return path

@@ -1,0 +1,1 @@
+"""Servers that AutoRule starts."""

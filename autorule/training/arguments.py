@@ -1,0 +1,86 @@
+"""Turn a stage's `trainer:` and `lora:` settings into TRL's and peft's own configs."""
+
+import dataclasses
+from typing import Any
+
+import peft
+
+from autorule.config import Config, TrainingConfig
+from autorule.errors import UsageError, first_line
+from autorule.run import Run
+from autorule.schema import suggestion
+
+_SET_ELSEWHERE = {
+    "output_dir": "Use --out.",
+    "use_cpu": "Set `device`.",
+    "max_length": "Set sft.max_tokens or reward_model.max_tokens.",
+    "model_init_kwargs": "Set `dtype`, or the model's `revision`.",
+    "resume_from_checkpoint": "Run the same command again, and it resumes.",
+}
+# These change what is logged or saved along the way, and never the weights.
+_BOOKKEEPING = ("report_to", "run_name", "disable_tqdm", "log_", "logging_", "save_")
+
+
+def trainer_arguments(kind: Any, stage: str, config: Config, run: Run, **defaults: Any) -> Any:
+    """An instance of `kind`, fitted to the hardware. Building it checks the user's keys."""
+    chosen = getattr(config, stage).trainer
+    fields = {field.name: field for field in dataclasses.fields(kind) if field.init}
+    for key, value in chosen.items():
+        _check(f"{stage}.trainer", key, value, fields)
+
+    hardware = config.hardware()
+    on_gpu = hardware.device == "cuda"
+    # transformers 5.23 renamed this option.
+    renamed = "activation_checkpointing" in fields and "gradient_checkpointing" not in chosen
+    fitted: dict[str, Any] = {
+        "output_dir": str(run.stage(stage).checkpoints),
+        "seed": config.seed,
+        "use_cpu": hardware.device == "cpu",
+        "bf16": hardware.dtype == "bfloat16" and not chosen.get("fp16"),
+        "activation_checkpointing" if renamed else "gradient_checkpointing": on_gpu,
+        "dataloader_pin_memory": on_gpu,
+        "logging_steps": 1,
+        "save_steps": 100,
+        "save_total_limit": 2,
+        "report_to": "none",
+    }
+    if not on_gpu:
+        fitted["pad_to_multiple_of"] = None  # TRL pads to 128 tokens, which only helps a GPU.
+    try:
+        return kind(**{**fitted, **defaults, **chosen})
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{stage}.trainer: {first_line(error)}") from None
+
+
+def _check(section: str, key: str, value: Any, fields: dict[str, dataclasses.Field[Any]]) -> None:
+    if key in _SET_ELSEWHERE:
+        raise UsageError(f"{section}.{key} is set by AutoRule. {_SET_ELSEWHERE[key]}")
+    if key not in fields:
+        raise UsageError(f"{section}: unknown key {key!r}. {suggestion(key, list(fields))}")
+    default = fields[key].default
+    takes_numbers = isinstance(default, int | float) and "str" not in str(fields[key].type)
+    if takes_numbers and isinstance(value, str | list | dict):
+        raise UsageError(f"{section}.{key} takes a value like {default!r}, not {value!r}.")
+
+
+def lora_config(settings: TrainingConfig, task_type: str, **options: Any) -> Any:
+    if settings.lora is None:
+        return None
+    targets = settings.lora.target_modules
+    return peft.LoraConfig(
+        task_type=task_type,  # Without it, a reward model's head is not saved.
+        r=settings.lora.rank,
+        lora_alpha=settings.lora.alpha,
+        target_modules=targets if isinstance(targets, str) else list(targets),
+        **options,
+    )
+
+
+def weights_dtype(settings: TrainingConfig, config: Config) -> str:
+    """Weights that train stay in fp32: bf16 would round a 5e-7 step away. Frozen ones need not."""
+    return config.hardware().dtype if settings.lora else "float32"
+
+
+def outcome_settings(settings: TrainingConfig) -> dict[str, Any]:
+    trainer = {k: v for k, v in settings.trainer.items() if not k.startswith(_BOOKKEEPING)}
+    return {**settings.model_dump(mode="json", exclude={"enabled"}), "trainer": trainer}

@@ -1,0 +1,117 @@
+"""Train a reward model on the pairs, or take a ready one; then standardise and measure it."""
+
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+from transformers import set_seed
+from trl import RewardConfig, RewardTrainer
+
+from autorule import stats
+from autorule.config import Config
+from autorule.console import is_main_process, say
+from autorule.data import Splits
+from autorule.errors import UsageError
+from autorule.files import write_json
+from autorule.models import Pretrained, release_memory
+from autorule.reward.calibration import Calibration
+from autorule.reward.model import RewardEncoder, RewardModel, collate, require_reward_model
+from autorule.run import FORMAT, Recipe, Run
+from autorule.training import arguments
+from autorule.training.fitting import fit
+
+_SIDES = ("chosen", "rejected")
+
+
+class RewardModelling:
+    def __init__(self, config: Config, splits: Splits, run: Run) -> None:
+        self._config, self._splits, self._run = config, splits, run
+        self._folder = run.stage("rm")
+        named = config.reward_model
+        self._ready = Pretrained(named.model, named.revision) if named.model else None
+        if self._ready:
+            require_reward_model(self._ready)
+            return
+        if not splits.train.pairs:
+            raise UsageError(
+                f"{splits.name} has prompts only, and training a reward model needs pairs. "
+                "Name a ready one with --reward-model, or use --set rm.enabled=false."
+            )
+        self._base().config()
+        self._arguments = arguments.trainer_arguments(
+            RewardConfig, "rm", config, run, max_length=None, remove_unused_columns=False
+        )
+
+    def recipe(self) -> Recipe:
+        config, splits = self._config, self._splits
+        settings: dict[str, Any] = {"reward_model": {"max_tokens": config.reward_model.max_tokens}}
+        inputs = {
+            "pairs": splits.train.hash,
+            "select": splits.select.hash,
+            "test": splits.test.hash,
+        }
+        if self._ready:
+            return Recipe(settings, inputs, {"reward_model": self._ready.identity}, config.seed)
+        settings["rm"] = arguments.outcome_settings(config.rm) | {"base": None}
+        return Recipe(settings, inputs, {"base": self._base().identity}, config.seed)
+
+    def execute(self) -> dict[str, int]:
+        counts = {} if self._ready else self._train()
+        release_memory()
+        if is_main_process():
+            self._measure(self._ready or Pretrained(str(self._folder.model)))
+        return counts
+
+    def _base(self) -> Pretrained:
+        if self._config.rm.base:
+            return Pretrained(self._config.rm.base)
+        return Pretrained.named(self._run.starting_policy(self._config), "policy")
+
+    def _train(self) -> dict[str, int]:
+        config, base = self._config, self._base()
+        tokenizer = base.tokenizer()
+        encoder = RewardEncoder(tokenizer, base.config(), config.reward_model.max_tokens)
+        rows, cut = [], 0
+        for pair in self._splits.train.pairs:
+            chosen, chosen_cut = encoder.encode(pair.chosen_response)
+            rejected, rejected_cut = encoder.encode(pair.rejected_response)
+            cut += chosen_cut or rejected_cut
+            # The two id columns tell TRL that the rows are already tokenized.
+            ids = {"chosen_ids": chosen["input_ids"], "rejected_ids": rejected["input_ids"]}
+            rows.append({**ids, "chosen": chosen, "rejected": rejected})
+        say(f"Training on {len(rows)} pairs. At {encoder.limit} tokens, {cut} shortened.")
+
+        def load_base(dtype: str) -> Any:
+            set_seed(config.seed)
+            return base.classifier(dtype, num_labels=1, ignore_mismatched_sizes=True)
+
+        trainer = RewardTrainer(
+            model=load_base(arguments.weights_dtype(config.rm, config)),
+            args=self._arguments,
+            train_dataset=Dataset.from_list(rows),
+            processing_class=tokenizer,
+            data_collator=partial(_collate_pairs, tokenizer),
+            peft_config=arguments.lora_config(config.rm, "SEQ_CLS"),
+        )
+        fit(trainer, self._folder, "accuracy", load_base)
+        return {"rows": len(rows), "cut": cut}
+
+    def _measure(self, source: Pretrained) -> None:
+        model = RewardModel(source, self._config.reward_model, self._config.hardware())
+        Calibration.fit(model, self._splits).save(self._run.calibration)
+        accuracy = None
+        if pairs := self._splits.test.pairs:
+            chosen = model.score([pair.chosen_response for pair in pairs])
+            rejected = model.score([pair.rejected_response for pair in pairs])
+            accuracy = stats.share(((np.sign(chosen - rejected) + 1) / 2).tolist())
+            say(f"The reward model is right on {accuracy} of {accuracy.n} held-out pairs.")
+        write_json(
+            self._folder.metrics, {"format": FORMAT, "accuracy": accuracy and asdict(accuracy)}
+        )
+
+
+def _collate_pairs(tokenizer: Any, pairs: list[dict[str, Any]]) -> dict[str, Any]:
+    """As TRL's collator, but keeps the token types that a cross-encoder needs."""
+    return collate([pair[side] for side in _SIDES for pair in pairs], tokenizer.pad_token_id)

@@ -1,0 +1,122 @@
+"""Supervised fine-tuning on the chosen replies."""
+
+from typing import Any
+
+from datasets import Dataset
+from transformers import set_seed
+from trl import SFTConfig, SFTTrainer
+
+from autorule import resources
+from autorule.chat import ChatEncoder
+from autorule.config import Config
+from autorule.console import say
+from autorule.data import Splits
+from autorule.errors import UsageError
+from autorule.files import read_text
+from autorule.llm.branches import shared_prefix_length
+from autorule.models import Pretrained, context_length
+from autorule.run import Recipe, Run
+from autorule.training import arguments
+from autorule.training.fitting import fit
+
+_START_OF_TURN, _END_OF_TURN, _PAD = "<|im_start|>", "<|im_end|>", "<|pad|>"
+
+
+class Sft:
+    def __init__(self, config: Config, splits: Splits, run: Run) -> None:
+        if not splits.train.pairs:
+            raise UsageError(
+                f"{splits.name} has prompts only, and SFT needs chosen replies. "
+                "Use --stage grpo, or --set sft.enabled=false."
+            )
+        self._config, self._splits, self._run = config, splits, run
+        self._source = Pretrained.named(config.policy, "policy")
+        self._identity = self._source.identity
+        self._arguments = arguments.trainer_arguments(
+            SFTConfig,
+            "sft",
+            config,
+            run,
+            completion_only_loss=True,
+            max_length=config.sft.max_tokens,
+        )
+
+    def recipe(self) -> Recipe:
+        return Recipe(
+            settings={"sft": arguments.outcome_settings(self._config.sft)},
+            inputs={"pairs": self._splits.train.hash},
+            models={"policy": self._identity},
+            seed=self._config.seed,
+        )
+
+    def execute(self) -> dict[str, int]:
+        config, tokenizer = self._config, self._source.tokenizer()
+        if is_base_model := not tokenizer.chat_template:
+            _install_chat_template(tokenizer)
+        rows, counts = self._rows(tokenizer)
+
+        def load_base(dtype: str) -> Any:
+            set_seed(config.seed)
+            model = self._source.causal_model(dtype)
+            if is_base_model:
+                _adopt_tokens(model, tokenizer)
+            return model
+
+        model = load_base(arguments.weights_dtype(config.sft, config))
+        also_trained = _trainable_embeddings(model) if is_base_model else {}
+        trainer = SFTTrainer(
+            model=model,
+            args=self._arguments,
+            train_dataset=Dataset.from_list(rows),
+            processing_class=tokenizer,
+            peft_config=arguments.lora_config(config.sft, "CAUSAL_LM", **also_trained),
+        )
+        fit(trainer, self._run.stage("sft"), "loss", load_base)
+        return counts
+
+    def _rows(self, tokenizer: Any) -> tuple[list[dict[str, list[int]]], dict[str, int]]:
+        encoder = ChatEncoder(tokenizer)
+        limit = min(self._config.sft.max_tokens, context_length(self._source.config(), tokenizer))
+        rows, dropped, cut = [], 0, 0
+        for pair in self._splits.train.pairs:
+            tokens = encoder.encode(pair.chosen_response.messages, for_reply=False)
+            # Some templates end a prompt differently once a reply follows it.
+            prompt = encoder.encode(pair.chosen_response.prompt, for_reply=True)
+            start = shared_prefix_length([[*prompt, -1], tokens])
+            if start >= limit:
+                dropped += 1
+                continue
+            cut += len(tokens) > limit
+            mask = [0] * start + [1] * (len(tokens) - start)
+            rows.append({"input_ids": tokens[:limit], "completion_mask": mask[:limit]})
+        if not rows:
+            raise UsageError(
+                f"Every prompt fills the limit of {limit} tokens. Raise sft.max_tokens."
+            )
+        say(f"Training on {len(rows)} replies. At {limit} tokens, {cut} cut and {dropped} dropped.")
+        return rows, {"rows": len(rows), "cut": cut, "dropped": dropped}
+
+
+def _install_chat_template(tokenizer: Any) -> None:
+    say("The policy has no chat template. Installing one, with end-of-turn and pad tokens.")
+    template = resources.resolve("prompts/chat_template.jinja", "prompts")
+    tokenizer.chat_template = read_text(template)
+    tokenizer.add_tokens([_START_OF_TURN], special_tokens=True)
+    tokenizer.add_special_tokens({"eos_token": _END_OF_TURN, "pad_token": _PAD})
+
+
+def _adopt_tokens(model: Any, tokenizer: Any) -> None:
+    if len(tokenizer) > model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(len(tokenizer))
+    for config in (model.config.get_text_config(), model.generation_config):
+        config.eos_token_id, config.pad_token_id = tokenizer.eos_token_id, tokenizer.pad_token_id
+
+
+def _trainable_embeddings(model: Any) -> dict[str, Any]:
+    """LoRA freezes the embeddings and the head, where the new tokens have to be learnt."""
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    names = [name for name, module in model.named_modules() if module in (embeddings, head)]
+    return {
+        "modules_to_save": [name.rpartition(".")[2] for name in names],
+        "ensure_weight_tying": head.weight is embeddings.weight,
+    }

@@ -1,0 +1,60 @@
+# The whole method on a laptop's CPU, with small pretrained models and bundled pairs.
+format: 1
+
+intro: |
+  The quickstart finds the preferences hidden in 320 model-written help-desk pairs, and trains a
+  small policy to follow them. It takes about 20 minutes on two cores, and 11 GB of memory.
+  The first run downloads 5.4 GB: the teacher SmolLM2-1.7B-Instruct (3.4 GB), the judge
+  bart-large-mnli (1.6 GB), the policy SmolLM2-135M-Instruct (0.3 GB) and the reward model's base
+  ms-marco-MiniLM-L6-v2 (0.1 GB). Stop it at any time; the same command continues.
+
+data:
+  source: helpdesk
+  select_share: 0.15
+  test_share: 0.15
+
+teacher:
+  model: HuggingFaceTB/SmolLM2-1.7B-Instruct
+judge:
+  model: facebook/bart-large-mnli
+policy:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+
+extract:
+  pairs: 64
+  min_support: 4
+
+sft:
+  lora: {rank: 8, alpha: 16}
+  trainer:
+    max_steps: 36
+    per_device_train_batch_size: 8
+    learning_rate: 1e-3
+
+rm:
+  base: cross-encoder/ms-marco-MiniLM-L6-v2
+  trainer:
+    num_train_epochs: 2
+    per_device_train_batch_size: 8
+    learning_rate: 2e-5
+
+reward:
+  # Without the floor, the policy learns that being polite can replace an answer.
+  floor: 0.3
+
+grpo:
+  lora: {rank: 8, alpha: 16}
+  trainer:
+    max_steps: 25
+    per_device_train_batch_size: 8
+    num_generations: 4
+    max_completion_length: 48
+    temperature: 0.7
+    learning_rate: 3e-4
+    lr_scheduler_type: constant
+    beta: 0.001
+    save_steps: 5
+
+eval:
+  prompts: 24
+  max_tokens: 48

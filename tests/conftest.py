@@ -1,0 +1,145 @@
+import json
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import servers
+import tiny
+import yaml
+from hypothesis import settings
+
+from autorule.cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+REPOSITORY = Path(__file__).parent.parent
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def rows(self):
+        return [json.loads(line) for line in self.out.splitlines()]
+
+
+def write_rows(path, rows):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def read_rows(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def sets(**settings):
+    """`sets(a__b=1)` is `--set a.b=1`."""
+    return [
+        f"--set={key.replace('__', '.')}={json.dumps(value)}" for key, value in settings.items()
+    ]
+
+
+@pytest.fixture(autouse=True)
+def empty_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def autorule(capsys):
+    """Run a command, and insist on its exit code."""
+
+    def run(*arguments, expect=0):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        result = Result(stop.value.code, *capsys.readouterr())
+        assert result.code == expect, result.err
+        return result
+
+    return run
+
+
+@pytest.fixture
+def serve():
+    started = []
+
+    def start(script, **card):
+        started.append(servers.Server(script, {"id": "scripted", **card}))
+        return started[-1]
+
+    yield start
+    for server in started:
+        server.close()
+
+
+@pytest.fixture
+def serve_vllm(serve, chat_model):
+    def start(**options):
+        script = servers.vllm_judge(tiny.chat_tokenizer(), **options)
+        return serve(script, owned_by="vllm", root=chat_model, max_model_len=1024)
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    return tmp_path_factory.mktemp("models")
+
+
+@pytest.fixture(scope="session")
+def chat_model(zoo):
+    return tiny.save(zoo / "chat", tiny.chat_tokenizer(), "llama", tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="session")
+def cross_encoder(zoo):
+    return tiny.save(zoo / "cross", tiny.pair_tokenizer(), "bert", classifier=True, num_labels=1)
+
+
+@pytest.fixture(scope="session")
+def entailment_model(zoo):
+    labels = {0: "contradiction", 1: "neutral", 2: "entailment"}
+    return tiny.save(zoo / "nli", tiny.pair_tokenizer(), "bert", classifier=True, id2label=labels)
+
+
+@pytest.fixture
+def rules_file():
+    Path("rules.txt").write_text("The reply says alpha.\nThe reply says beta.\n")
+    return "rules.txt"
+
+
+@pytest.fixture
+def tiny_config(chat_model, cross_encoder, entailment_model):
+    """A whole run in seconds, on the real trainers."""
+    steps = {"max_steps": 2, "per_device_train_batch_size": 4, "learning_rate": 1e-3}
+    rollouts = {"num_generations": 2, "max_completion_length": 8, "beta": 0.01}
+    values = {
+        "device": "cpu",
+        "dtype": "float32",
+        "data": {"source": "helpdesk", "max_select": 8, "max_test": 8},
+        "policy": {"model": chat_model},
+        "judge": {"model": entailment_model},
+        "extract": {"pairs": 12},
+        "sft": {"trainer": dict(steps)},
+        "rm": {"base": cross_encoder, "trainer": dict(steps)},
+        "grpo": {"trainer": steps | rollouts},
+        "eval": {"prompts": 4, "max_tokens": 8},
+    }
+    Path("tiny.yaml").write_text(yaml.safe_dump(values))
+    return "tiny.yaml"

@@ -1,0 +1,165 @@
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import yaml
+from conftest import REPOSITORY, sets
+from servers import Http, reasoning_teacher
+from trl import GRPOConfig, RewardConfig, SFTConfig
+
+from autorule import hardware
+from autorule.config import Config
+from autorule.run import Run
+from autorule.training.arguments import trainer_arguments
+
+PIPELINES = sorted(path.name for path in (REPOSITORY / "pipelines").glob("*.yaml"))
+
+
+def python(*arguments, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+
+@pytest.mark.parametrize("command", [["--help"], ["train", "--help"], ["rules", "list"]])
+def test_light_commands_never_import_torch(command):
+    done = python("-X", "importtime", "-m", "autorule", *command)
+    assert done.returncode == 0
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "transformers"}
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (["run", "--config", "nope.yaml"], "No file named nope.yaml"),
+        (["extract", "--dataset", "data/nope.jsonl"], "No data file at data/nope.jsonl"),
+        (["extract"], "Pass --dataset"),
+        (["rules", "show", "nope"], "autorule rules list"),
+        (["score", "--rules", "helpdesk", "--input", "nope.jsonl"], "No file named nope.jsonl"),
+        (["score", "--input", "replies.jsonl"], "Pass --rules"),
+        (["run", "--set", "reward.alhpa=1"], "reward: unknown key 'alhpa'. Did you mean 'alpha'?"),
+        (["run", "--set", "extract.pairs=-1"], "extract.pairs"),
+        (["run", "--set", "seed"], "key=value"),
+        (["extract", "--teacher-url", "localhost:1"], "ending in /v1"),
+        (["extract", "--teacher-url", "http://me:pw@localhost/v1"], "keep secrets out"),
+    ],
+)
+def test_mistakes_get_a_short_message_with_the_fix(autorule, command, message):
+    result = autorule(*command, expect=2)
+    assert message in result.err
+    assert result.out == ""
+
+
+def test_a_model_that_cannot_be_downloaded_gets_a_short_message(rules_file):
+    command = [
+        "score",
+        "--rules",
+        rules_file,
+        "--input",
+        "replies.jsonl",
+        "--judge",
+        "no/such-model",
+    ]
+    done = python("-m", "autorule", *command, HF_HUB_OFFLINE="1")
+    assert done.returncode == 1
+    assert done.stderr.startswith("Error: Could not download the model no/such-model")
+    assert len(done.stderr.splitlines()) == 2
+
+
+def test_settings_layer_as_defaults_then_file_then_hardware_then_overrides():
+    Path("c.yaml").write_text(
+        "reward: {alpha: 1, beta: 1}\ngrpo: {trainer: {learning_rate: 1e-6}}\n"
+        "on_cpu: {reward: {beta: 2, floor: 0.2}}\non_gpu: {seed: 9}\n"
+    )
+    config = Config.load("c.yaml", {"device": "cpu", "reward.floor": 0.3})
+    assert (config.reward.alpha, config.reward.beta, config.reward.floor, config.seed) == (
+        1,
+        2,
+        0.3,
+        0,
+    )
+    assert config.grpo.trainer == {"learning_rate": 1e-6}
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("name", PIPELINES)
+def test_shipped_configs_pass_trls_own_checks(name, device, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(hardware, "detect", lambda *_: hardware.Hardware(device, "float32"))
+        config = Config.load(name, {"device": "cpu"})
+    assert ("Qwen" in config.policy.model) == (name == "grpo.yaml" and device == "cuda")
+    for stage, kind in {"sft": SFTConfig, "rm": RewardConfig, "grpo": GRPOConfig}.items():
+        built = trainer_arguments(kind, stage, config, Run("run"))
+        assert built.learning_rate == getattr(config, stage).trainer["learning_rate"]
+
+
+@pytest.mark.parametrize("path", sorted((REPOSITORY / "pipelines/accelerate").glob("*.yaml")))
+def test_launcher_configs_pass_accelerates_parser(path):
+    from accelerate.commands.config.config_args import load_config_from_file
+
+    assert (
+        load_config_from_file(str(path)).num_processes
+        == yaml.safe_load(path.read_text())["num_processes"]
+    )
+
+
+@pytest.mark.parametrize(("native", "dtype"), [(True, "bfloat16"), (False, "float32")])
+def test_a_cpu_gets_bf16_only_with_the_instructions(monkeypatch, native, dtype):
+    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: native)
+    config = Config(device="cpu")
+    assert config.hardware().dtype == dtype
+    assert trainer_arguments(SFTConfig, "sft", config, Run("run")).bf16 is native
+
+
+def test_two_commands_cannot_write_one_run(autorule, serve):
+    url = serve(lambda _: Http(500)).url
+    with Run("run").locked():
+        result = autorule(
+            "extract", "--dataset=helpdesk", "--teacher-url", url, "--out=run", expect=2
+        )
+    assert "Another command is writing to run" in result.err
+
+
+def test_serve_judge_starts_vllm_on_loopback(chat_model):
+    stand_in = Path("vllm/entrypoints/openai/api_server.py")
+    stand_in.parent.mkdir(parents=True)
+    stand_in.write_text(
+        "import json, os, sys; print(json.dumps([sys.argv, os.environ['VLLM_API_KEY']]))"
+    )
+    command = [
+        "serve",
+        "judge",
+        "--judge",
+        chat_model,
+        *sets(judge__api_key_env="KEY"),
+        "--",
+        "-tp",
+        "2",
+    ]
+
+    done = python("-m", "autorule", *command, KEY="secret")
+
+    arguments, key = json.loads(done.stdout)
+    assert {f"--model={chat_model}", "--host=127.0.0.1", "--port=8011"} <= set(arguments)
+    assert (arguments[-2:], key) == (["-tp", "2"], "secret")
+    assert "secret" not in done.stderr + "".join(arguments)
+
+
+def test_the_wheel_runs_outside_the_checkout(serve, tiny_config, tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path / "dist"]
+    subprocess.run(build, cwd=REPOSITORY, check=True, capture_output=True)
+    zipfile.ZipFile(next(Path("dist").glob("*.whl"))).extractall("site")
+    site = {"PYTHONPATH": str(tmp_path / "site")}
+
+    shown = python("-m", "autorule", "rules", "show", "helpdesk", **site)
+    assert "site/autorule/_bundled/rules/helpdesk" in shown.stdout
+    assert "grpo.yaml" in python("-m", "autorule", "init", "copy", **site).stdout
+    teacher = sets(teacher__url=serve(reasoning_teacher).url)
+    done = python("-m", "autorule", "run", "--config", tiny_config, *teacher, **site)
+    assert done.returncode == 0, done.stderr
+    assert "The trained policy is in" in done.stdout

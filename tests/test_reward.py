@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+import tiny
+import torch
+from servers import Http, chat_judge
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from autorule import AutoRuleError, Reward, UsageError
+from autorule.config import DataConfig
+from autorule.data import load_splits
+
+REPLIES = ["alpha beta", "alpha", "Open the menu, alpha.", "no", "Thank you, beta", "beta beta"]
+PROMPTS = ["How do I reset it?"] * len(REPLIES)
+RULE_MEANS = np.array([1, 0.5, 0.5, 0, 0.5, 0.5])
+
+
+@pytest.fixture
+def reward_with(serve, rules_file):
+    def build(script=chat_judge, **settings):
+        overrides = {key.replace("__", "."): value for key, value in settings.items()}
+        base = {"rules": rules_file, "judge.url": serve(script).url, "dtype": "float32"}
+        return Reward.from_config(overrides=base | overrides)
+
+    return build
+
+
+def raw_scores(folder, prompts, replies):
+    model = AutoModelForSequenceClassification.from_pretrained(folder)
+    inputs = AutoTokenizer.from_pretrained(folder)(
+        prompts, replies, padding=True, return_tensors="pt"
+    )
+    with torch.no_grad():
+        return model(**inputs).logits[:, 0].numpy()
+
+
+def select_scores(folder, side):
+    pairs = load_splits(DataConfig(source="helpdesk"), seed=0).select.pairs
+    replies = [getattr(pair, side)[0]["content"] for pair in pairs]
+    return raw_scores(folder, [pair.prompt[0]["content"] for pair in pairs], replies)
+
+
+@pytest.mark.parametrize("floor", [None, 0.2])
+def test_the_formula(reward_with, cross_encoder, floor):
+    reward = reward_with(
+        reward_model__model=cross_encoder, data__source="helpdesk", reward__floor=floor
+    )
+
+    chosen, rejected = (select_scores(cross_encoder, side) for side in ("chosen", "rejected"))
+    held_out = np.concatenate([chosen, rejected])
+    raw = raw_scores(cross_encoder, PROMPTS, REPLIES)
+    counts = raw > np.quantile(chosen, 0.2) if floor else 1
+    expected = (raw - held_out.mean()) / held_out.std() + 10 * RULE_MEANS * counts - 7.5
+
+    assert reward(prompts=PROMPTS, completions=REPLIES) == pytest.approx(expected, abs=1e-3)
+    assert [row["reward"] for row in reward.score(PROMPTS, REPLIES)] == pytest.approx(
+        expected, abs=1e-3
+    )
+    if floor:
+        assert set(counts[RULE_MEANS > 0]) == {True, False}
+
+
+def test_a_failed_judge_gives_none_even_beside_a_reward_model(reward_with, cross_encoder):
+    reward = reward_with(lambda _: Http(400), reward_model__model=cross_encoder)
+    for _ in range(2):
+        assert reward(prompts=["a", "a"], completions=["b", ""])[0] is None
+    with pytest.raises(AutoRuleError, match="failed on 3 batches in a row"):
+        reward(prompts=["a", "a"], completions=["b", ""])
+
+
+@pytest.mark.parametrize("pad_token_id", [0, 2, None], ids=["pad", "pad-is-end-of-turn", "no-pad"])
+def test_a_score_does_not_depend_on_its_batch(reward_with, pad_token_id):
+    settings = {"classifier": True, "num_labels": 1, "pad_token_id": pad_token_id}
+    reward = reward_with(
+        reward_model__model=tiny.save("rm", tiny.chat_tokenizer(), "llama", **settings)
+    )
+    alone = [reward(prompts=PROMPTS[:1], completions=[reply])[0] for reply in REPLIES]
+    assert reward(prompts=PROMPTS, completions=REPLIES) == pytest.approx(alone, abs=1e-4)
+
+
+def test_long_and_empty_replies_are_scored(reward_with, cross_encoder):
+    reward = reward_with(reward_model__model=cross_encoder, reward_model__max_tokens=32)
+    values = reward(prompts=["why " * 3000, "why"], completions=["so " * 3000, ""])
+    assert np.isfinite(values).all()
+
+
+def test_a_plain_language_model_is_not_a_reward_model(reward_with, chat_model):
+    with pytest.raises(UsageError, match="not a reward model"):
+        reward_with(reward_model__model=chat_model)
+
+
+def test_the_floor_needs_pairs(reward_with, cross_encoder):
+    with pytest.raises(UsageError, match=r"reward\.floor=null"):
+        reward_with(reward_model__model=cross_encoder, reward__floor=0.3)
