@@ -27,7 +27,7 @@ extract:
 sft:
   lora: {rank: 8, alpha: 16}
   trainer:
-    max_steps: 36
+    max_steps: 28
     per_device_train_batch_size: 8
     learning_rate: 1e-3
 
@@ -45,7 +45,7 @@ reward:
 grpo:
   lora: {rank: 8, alpha: 16}
   trainer:
-    max_steps: 25
+    max_steps: 20
     per_device_train_batch_size: 8
     num_generations: 4
     max_completion_length: 48
