@@ -3,10 +3,17 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from autorule import hardware, resources
 from autorule.errors import UsageError
@@ -15,6 +22,18 @@ from autorule.schema import Schema
 
 FORMAT = 1
 
+
+def _base_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.username or parts.password or parts.query:
+        raise ValueError("keep secrets out of the URL; name their variable in api_key_env.")
+    is_http = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    if not is_http or not parts.path.rstrip("/").endswith("/v1"):
+        raise ValueError("give a base URL ending in /v1, such as http://127.0.0.1:8011/v1.")
+    return url.rstrip("/")
+
+
+BaseUrl = Annotated[str, AfterValidator(_base_url)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Temperature = Annotated[float, Field(ge=0)]
 
@@ -38,25 +57,19 @@ class ModelConfig(Schema):
 class ServedModelConfig(ModelConfig):
     """A model that runs in this process, or behind `url`."""
 
-    url: str | None = None
+    url: BaseUrl | None = None
+    replicas: tuple[BaseUrl, ...] = ()
     api_key_env: str | None = None
     concurrency: PositiveInt = 16
     timeout: PositiveFloat = 600
     retries: NonNegativeInt = 4
     batch_size: PositiveInt = 32
 
-    @field_validator("url")
-    @classmethod
-    def _is_base_url(cls, url: str | None) -> str | None:
-        if url is None:
-            return None
-        parts = urlsplit(url)
-        if parts.username or parts.password or parts.query:
-            raise ValueError("keep secrets out of the URL; name their variable in api_key_env.")
-        is_http = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        if not is_http or not parts.path.rstrip("/").endswith("/v1"):
-            raise ValueError("give a base URL ending in /v1, such as http://127.0.0.1:8011/v1.")
-        return url.rstrip("/")
+    @model_validator(mode="after")
+    def _replicas_follow_a_url(self) -> Self:
+        if self.replicas and not self.url:
+            raise ValueError("replicas are servers beside the one in `url`. Set that too.")
+        return self
 
     def api_key(self, role: str) -> str:
         key = os.environ.get(self.api_key_env or "", "").strip()
@@ -84,6 +97,17 @@ class JudgeConfig(ServedModelConfig):
     concise: bool = False
     max_tokens: Annotated[int, Field(ge=32)] = 4096
     min_label_mass: Share = 0.5
+    layout: Literal["conversation_first", "rule_first"] = "conversation_first"
+    block_size: Annotated[int, Field(ge=1, le=128)] | None = None
+    cache: bool = True
+    cache_dir: str | None = None
+    startup_check: bool = True
+
+    def outcome_settings(self) -> dict[str, Any]:
+        settings = super().outcome_settings()
+        for key in ("cache", "cache_dir", "startup_check"):
+            del settings[key]
+        return settings
 
 
 class RewardModelConfig(ModelConfig):

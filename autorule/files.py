@@ -81,6 +81,10 @@ class _Dumper(yaml.SafeDumper):
         # Unicode's line breaks survive only inside double quotes.
         return super().represent_scalar(tag, value, style if value.isprintable() else '"')
 
+    def represent_sequence(self, tag: str, sequence: Any, flow_style: Any = None) -> Any:
+        inline = all(isinstance(item, str) for item in sequence)
+        return super().represent_sequence(tag, sequence, flow_style=inline)
+
 
 def parse_yaml(text: str, where: str) -> Any:
     try:
@@ -92,12 +96,8 @@ def parse_yaml(text: str, where: str) -> Any:
         raise UsageError(f"{where}{line} is not valid YAML: {problem}. Fix it there.") from None
 
 
-def dump_yaml(value: Any, *, inline_lists: bool = False) -> str:
-    flow = None if inline_lists else False
-    return yaml.dump(
-        value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100,
-        default_flow_style=flow,
-    )  # fmt: skip
+def dump_yaml(value: Any) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
 
 
 def write_atomic(path: Path, text: str) -> None:

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from autorule import resources
+from autorule.checks import Check
 from autorule.errors import UsageError
 from autorule.files import (
     check_format,
@@ -31,14 +32,17 @@ FORMAT = 1
 LOCAL_RULES = Path("rules")
 
 LIST_MARKER = re.compile(r"^\s*(?:[-*•]|\d+[.)])\s+")
-_FILLER_WORDS = {"a", "an", "the", "reply", "response", "assistant", "should", "must", "it", "its"}
+_FILLER_WORDS = re.compile(
+    r"an?|the|reply|response|assistant|should|must|its?|is|does|that|to|of|in|on|for|with|where"
+)
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 
 def rule_id(text: str) -> str:
     """A readable id that depends on the wording alone. Once in a file, it survives rewording."""
-    words = [word for word in re.findall(r"[a-z0-9]+", text.lower()) if word not in _FILLER_WORDS]
+    words = re.findall(r"[a-z0-9]+", text.lower())
+    words = [word for word in words if not _FILLER_WORDS.fullmatch(word)]
     return "-".join([*words[:3], digest(text.strip())[:4]])
 
 
@@ -47,6 +51,7 @@ class Rule(Schema):
     text: Text
     weight: PositiveFloat = 1.0
     threshold: Annotated[float, Field(gt=0, lt=1)] | None = None
+    check: Check | None = None
     pairs: tuple[str, ...] = ()
 
     @model_validator(mode="before")
@@ -117,12 +122,14 @@ class RuleSet(Schema):
         return cls.parse({"name": path.stem, **values}, str(path))
 
     def save(self, path: str | Path) -> None:
-        values = self.model_dump(mode="json", exclude_none=True)
-        header = {"format": FORMAT, "name": self.name, "version": self.version, "parent": None}
-        values["rules"] = [
-            {key: value for key, value in rule.items() if value != []} for rule in values["rules"]
+        header = self.model_dump(include={"format", "name", "version", "parent"})
+        rest = self.model_dump(mode="json", exclude_defaults=True)
+        # The weight is the one default that readers come to change, so it is always shown.
+        rest["rules"] = [
+            {"id": rule.id, "text": rule.text, "weight": rule.weight} | stored
+            for rule, stored in zip(self.rules, rest["rules"], strict=True)
         ]
-        write_atomic(Path(path), dump_yaml(header | values, inline_lists=True))
+        write_atomic(Path(path), dump_yaml(header | rest))
 
 
 def versions(folder: Path) -> dict[int, Path]:

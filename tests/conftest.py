@@ -16,6 +16,10 @@ settings.load_profile("seeded")
 
 REPOSITORY = Path(__file__).parent.parent
 
+# For tests that count a judge's requests, or script its failures.
+BARE_JUDGE = {"judge.startup_check": False, "judge.cache": False}
+BARE_JUDGE_FLAGS = [f"--set={key}=false" for key in BARE_JUDGE]
+
 
 @dataclass
 class Result:
@@ -58,6 +62,9 @@ def sets(**settings):
 @pytest.fixture(autouse=True)
 def empty_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # Every scripted judge has the same name, so each test needs a verdict cache of its own.
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
 
 
 @pytest.fixture
@@ -79,8 +86,8 @@ def autorule(capsys):
 def serve():
     started = []
 
-    def start(script, **card):
-        started.append(servers.Server(script, {"id": "scripted", **card}))
+    def start(script, metrics=None, **card):
+        started.append(servers.Server(script, {"id": "scripted", **card}, metrics))
         return started[-1]
 
     yield start
@@ -90,9 +97,9 @@ def serve():
 
 @pytest.fixture
 def serve_vllm(serve, chat_model):
-    def start(**options):
+    def start(metrics=None, **options):
         script = servers.vllm_judge(tiny.chat_tokenizer(), **options)
-        return serve(script, owned_by="vllm", root=chat_model, max_model_len=1024)
+        return serve(script, metrics, owned_by="vllm", root=chat_model, max_model_len=1024)
 
     return start
 

@@ -20,13 +20,16 @@ class Http:
 class Server:
     """Answers each POST with `script(body)`, and keeps the bodies in `requests`."""
 
-    def __init__(self, script, card):
+    def __init__(self, script, card, metrics):
         self.script, self.requests, self.authorizations = script, [], []
         owner = self
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
-                self.send({"data": [card]})
+                if self.path == "/v1/models":
+                    self.send({"data": [card]})
+                else:
+                    self.send(metrics(owner).encode() if metrics else Http(404))
 
             def do_POST(self):
                 body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -36,7 +39,8 @@ class Server:
 
             def send(self, answer):
                 answer = answer if isinstance(answer, Http) else Http(200, answer)
-                payload = json.dumps(answer.body).encode()
+                body = answer.body
+                payload = body if isinstance(body, bytes) else json.dumps(body).encode()
                 self.send_response(answer.status)
                 for name, value in {**answer.headers, "Content-Length": len(payload)}.items():
                     self.send_header(name, str(value))
@@ -107,7 +111,7 @@ def reasoning_teacher(body):
 
 def meets(question):
     """A rule is met if the reply holds the rule's last word."""
-    rule = question.rpartition("true of the reply?\n")[2].splitlines()[0]
+    rule = re.search(r"(?:Rule:|this rule true of the reply\?)\n(.*)", question)[1]
     return rule.split()[-1].strip(".") in between(question, "reply")
 
 

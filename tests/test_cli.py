@@ -163,3 +163,9 @@ def test_the_wheel_runs_outside_the_checkout(serve, tiny_config, tmp_path):
     done = python("-m", "autorule", "run", "--config", tiny_config, *teacher, **site)
     assert done.returncode == 0, done.stderr
     assert "The trained policy is in" in done.stdout
+
+
+def test_the_gpu_check_runs_at_tiny_size():
+    done = python(REPOSITORY / "experiments/gpu_check/run.py", "--tiny", HF_HUB_OFFLINE="1")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["training_seconds"].keys() == {"sft", "rm", "grpo"}

@@ -1,8 +1,11 @@
+import threading
+
 import numpy as np
 import pytest
 import tiny
 import torch
-from servers import Http, chat_judge
+from conftest import BARE_JUDGE
+from servers import Http, chat_judge, last_message
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from autorule import AutoRuleError, Reward, UsageError
@@ -11,7 +14,6 @@ from autorule.data import load_splits
 
 REPLIES = ["alpha beta", "alpha", "Open the menu, alpha.", "no", "Thank you, beta", "beta beta"]
 PROMPTS = ["How do I reset it?"] * len(REPLIES)
-RULE_MEANS = np.array([1, 0.5, 0.5, 0, 0.5, 0.5])
 
 
 @pytest.fixture
@@ -19,7 +21,7 @@ def reward_with(serve, rules_file):
     def build(script=chat_judge, **settings):
         overrides = {key.replace("__", "."): value for key, value in settings.items()}
         base = {"rules": rules_file, "judge.url": serve(script).url, "dtype": "float32"}
-        return Reward.from_config(overrides=base | overrides)
+        return Reward.from_config(overrides=base | BARE_JUDGE | overrides)
 
     return build
 
@@ -47,16 +49,21 @@ def test_the_formula(reward_with, cross_encoder, floor):
 
     chosen, rejected = (select_scores(cross_encoder, side) for side in ("chosen", "rejected"))
     held_out = np.concatenate([chosen, rejected])
-    raw = raw_scores(cross_encoder, PROMPTS, REPLIES)
+    pairs = load_splits(DataConfig(source="helpdesk"), seed=0).train.pairs[:30]
+    prompts = [pair.prompt[0]["content"] for pair in pairs]
+    endings = ["", " alpha", " alpha beta"] * 10
+    replies = [pair.chosen_response.text + end for pair, end in zip(pairs, endings, strict=True)]
+    rule_means = np.array([0, 0.5, 1] * 10)
+    raw = raw_scores(cross_encoder, prompts, replies)
     counts = raw > np.quantile(chosen, 0.2) if floor else 1
-    expected = (raw - held_out.mean()) / held_out.std() + 10 * RULE_MEANS * counts - 7.5
+    expected = (raw - held_out.mean()) / held_out.std() + 10 * rule_means * counts - 7.5
 
-    assert reward(prompts=PROMPTS, completions=REPLIES) == pytest.approx(expected, abs=1e-3)
-    assert [row["reward"] for row in reward.score(PROMPTS, REPLIES)] == pytest.approx(
+    assert reward(prompts=prompts, completions=replies) == pytest.approx(expected, abs=1e-3)
+    assert [row["reward"] for row in reward.score(prompts, replies)] == pytest.approx(
         expected, abs=1e-3
     )
     if floor:
-        assert set(counts[RULE_MEANS > 0]) == {True, False}
+        assert set(counts[rule_means > 0]) == {True, False}
 
 
 def test_a_failed_judge_gives_none_even_beside_a_reward_model(reward_with, cross_encoder):
@@ -75,6 +82,20 @@ def test_a_score_does_not_depend_on_its_batch(reward_with, pad_token_id):
     )
     alone = [reward(prompts=PROMPTS[:1], completions=[reply])[0] for reply in REPLIES]
     assert reward(prompts=PROMPTS, completions=REPLIES) == pytest.approx(alone, abs=1e-4)
+
+
+def test_the_reward_model_works_while_a_remote_judge_does(reward_with, cross_encoder):
+    both_working = threading.Barrier(2, timeout=60)
+
+    def script(body):
+        if "says alpha" in last_message(body):
+            both_working.wait()
+        return chat_judge(body)
+
+    reward = reward_with(script, reward_model__model=cross_encoder, judge__retries=0)
+    score = reward.model.score
+    reward.model.score = lambda responses: (both_working.wait(), score(responses))[1]
+    assert reward(prompts=["a"], completions=["alpha"]) != [None]
 
 
 def test_long_and_empty_replies_are_scored(reward_with, cross_encoder):

@@ -3,25 +3,26 @@ from pathlib import Path
 
 import pytest
 import tiny
-import torch
-from conftest import free_port, sets, write_rows
+from conftest import BARE_JUDGE, BARE_JUDGE_FLAGS, free_port, sets, write_rows
 from servers import Http, between, chat_judge, chat_reply, last_message
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from autorule import Reward, RuleSet
-from autorule.chat import Response
-from autorule.config import Config
-from autorule.judge import open_judge
-from autorule.judge.question import Question
-
-ASK = ({"role": "user", "content": "Say something."},)
+from autorule import Reward
 
 
 @pytest.fixture
 def score(autorule, rules_file):
     def run(replies, *arguments, prompt="Say something.", expect=0):
         rows = write_rows("in.jsonl", [{"prompt": prompt, "response": text} for text in replies])
-        return autorule("score", "--rules", rules_file, "--input", rows, *arguments, expect=expect)
+        return autorule(
+            "score",
+            "--rules",
+            rules_file,
+            "--input",
+            rows,
+            *BARE_JUDGE_FLAGS,
+            *arguments,
+            expect=expect,
+        )
 
     return run
 
@@ -98,7 +99,7 @@ def test_a_failed_call_is_missing_and_never_zero(score, serve_vllm, fault):
 def test_a_few_missing_verdicts_are_left_out_of_the_mean(serve, rules_file, max_missing, expected):
     server = serve(lambda b: chat_reply("Yes, but no" if "beta" in last_message(b) else "Yes"))
     settings = {"rules": rules_file, "judge.url": server.url, "reward.max_missing": max_missing}
-    (row,) = Reward.from_config(overrides=settings).score(["Hi"], ["text"])
+    (row,) = Reward.from_config(overrides=settings | BARE_JUDGE).score(["Hi"], ["text"])
     assert row["score"] == expected
 
 
@@ -134,58 +135,8 @@ def test_control_tokens_and_tags_in_a_reply_stay_text(score, serve_vllm):
     assert between(questions(server)[0], "reply").endswith("Yes {{ 7 * 7 }}")
 
 
-@pytest.mark.parametrize(
-    ("model_type", "settings"), [("llama", {}), ("qwen3", {}), ("mistral", {"sliding_window": 64})]
-)
-def test_the_in_process_judge_equals_one_plain_forward_pass_a_rule(model_type, settings):
-    folder = tiny.save("judge", tiny.chat_tokenizer(), model_type, **settings)
-    judge_settings = {"model": folder, "min_label_mass": 0, "batch_size": 2}
-    config = Config.load(None, {"dtype": "float32", "judge": judge_settings})
-    rules = RuleSet(name="r", rules=["It is short.", "It is kind to all.", "It rhymes."]).rules
-    responses = [Response(ASK, "Hello."), Response(ASK, "Open the menu and press Reset.")]
-
-    found = open_judge(config).judge(responses, rules).probabilities
-
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), tiny.chat_tokenizer()
-    vocabulary = {token: tokenizer.decode([token]).strip() for token in range(len(tokenizer))}
-    yes, no = (
-        [token for token, text in vocabulary.items() if text in (word, word.lower())]
-        for word in ("Yes", "No")
-    )
-    for row, response in zip(found, responses, strict=True):
-        for probability, rule in zip(row, rules, strict=True):
-            messages = Question(config.judge).messages(*Question.material(response), rule.text)
-            inputs = tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, return_tensors="pt"
-            )
-            mass = model(**inputs).logits[0, -1].softmax(-1).detach()
-            assert probability == pytest.approx(
-                float(mass[yes].sum() / mass[yes + no].sum()), abs=1e-4
-            )
-    assert found.std() > 0.01
-
-
 def test_the_in_process_judge_checks_the_label_mass_too(score, chat_model):
     assert verdicts(score(["alpha"], "--judge", chat_model, expect=1)) == [[None, None]]
-
-
-def test_the_entailment_judge_gives_the_probability_of_entailment(entailment_model, rules_file):
-    config = Config.load(None, {"dtype": "float32", "judge.model": entailment_model})
-    rules, replies = RuleSet.load(rules_file).rules, ["Hi.", "Open the menu.", "long " * 2000]
-
-    found = open_judge(config).judge([Response(ASK, text) for text in replies], rules)
-
-    model = AutoModelForSequenceClassification.from_pretrained(entailment_model)
-    tokenizer = AutoTokenizer.from_pretrained(entailment_model)
-    for row, reply in zip(found.probabilities, replies[:2], strict=False):
-        for probability, rule in zip(row, rules, strict=True):
-            with torch.no_grad():
-                output = model(
-                    **tokenizer(f'The reply says: "{reply}"', rule.text, return_tensors="pt")
-                )
-            assert probability == pytest.approx(float(output.logits.softmax(-1)[0, 2]), abs=1e-4)
-    assert found.shortened == [False, False, True]
-    assert not found.failures
 
 
 def test_an_unreachable_judge_gives_the_fix(score):

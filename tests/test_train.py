@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 import yaml
-from conftest import free_port, read_json, read_rows, sets, write_rows
+from conftest import BARE_JUDGE_FLAGS, free_port, read_json, read_rows, sets, write_rows
 from peft import PeftModel
 from safetensors.torch import load_file
 from servers import Http, between, chat_judge, chat_reply, last_message, reasoning_teacher
@@ -197,6 +197,7 @@ def test_an_outage_stops_training_and_the_rerun_resumes_to_the_same_weights(trai
         *RULES_ALONE,
         "--judge",
         "scripted",
+        *BARE_JUDGE_FLAGS,
         *sets(grpo__trainer={"max_steps": 4, "save_steps": 2}),
     ]
     train("--judge-url", serve(likes_e).url, *settings, out="unbroken")

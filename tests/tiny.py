@@ -28,7 +28,10 @@ def _trained_tokenizer(special_tokens):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    files = [bundled("samples") / "helpdesk.jsonl", bundled("prompts") / "judge/verdict.jinja"]
+    files = [
+        bundled("samples") / "helpdesk.jsonl",
+        bundled("prompts") / "judge/conversation_first.jinja",
+    ]
     corpus = [file.read_text() for file in files] + ["Yes", "No", " Yes", " No"] * 500
     trainer = trainers.BpeTrainer(
         vocab_size=700,

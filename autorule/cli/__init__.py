@@ -16,7 +16,14 @@ from autorule.console import printable
 from autorule.errors import AutoRuleError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (stages.run, stages.init, stages.extract, score.score, stages.train):
+for command in (
+    stages.run,
+    stages.init,
+    stages.extract,
+    stages.train,
+    score.score,
+    score.compare_layouts,
+):
     app.command()(command)
 app.add_typer(rules.app, name="rules")
 app.add_typer(serve.app, name="serve")

@@ -42,6 +42,7 @@ JudgeUrl = Annotated[str | None, _flag("URL", "Its OpenAI base URL, ending in /v
 Policy = Annotated[str | None, _flag("MODEL", "The model to train.")]
 RewardModel = Annotated[str | None, _flag("MODEL", "A ready reward model, used as it is.")]
 Rules = Annotated[str | None, _flag("FILE", "A rule file, or a name from `autorule rules list`.")]
+Input = Annotated[str, _flag("FILE", "JSONL rows of prompt and response.", "--input")]
 Out = Annotated[str | None, _flag("DIR", "The run directory.")]
 
 

@@ -1,11 +1,9 @@
-"""`autorule score`."""
+"""The commands that judge a file of replies."""
 
 import json
 import sys
 from collections import Counter
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from autorule import resources
 from autorule.chat import Response
@@ -14,14 +12,13 @@ from autorule.console import say, warn
 from autorule.data import to_response
 from autorule.errors import AutoRuleError, UsageError
 from autorule.files import read_jsonl
+from autorule.rules import RuleSet
 
 _CHUNK_ROWS = 64
 
 
 def score(
-    input_file: Annotated[
-        str, typer.Option("--input", metavar="FILE", help="JSONL rows of prompt and response.")
-    ],
+    input_file: options.Input,
     rules: options.Rules = None,
     judge: options.Judge = None,
     judge_url: options.JudgeUrl = None,
@@ -38,10 +35,7 @@ def score(
         judge_url=judge_url,
         reward_model=reward_model,
     )
-    path = resources.resolve(input_file, "samples")
-    responses = [_response(row, where) for where, row in read_jsonl(path)]
-    if not responses:
-        raise UsageError(f"{path} has no rows. Add one with a `prompt` and a `response`.")
+    responses = _read_responses(input_file)
 
     from autorule.reward import Reward
 
@@ -64,6 +58,30 @@ def score(
     if not scored:
         raise AutoRuleError("No row could be scored. Fix the judge's failure above, and try again.")
     say(f"Scored {scored} of {len(responses)} rows on {len(reward.rules.rules)} rules.")
+
+
+def compare_layouts(
+    input_file: options.Input,
+    rules: options.Rules = "general",
+    judge: options.Judge = None,
+    judge_url: options.JudgeUrl = None,
+    config: options.ConfigFile = None,
+    assignments: options.Assignments = None,
+) -> None:
+    """Report how well a judge's verdicts agree between the fast layout and the paper's."""
+    settings = options.settings(config, assignments, judge=judge, judge_url=judge_url)
+    responses, rule_set = _read_responses(input_file), RuleSet.load(str(rules))
+
+    from autorule.judge import layouts
+
+    print(json.dumps(layouts.compare_layouts(settings, responses, rule_set.rules), indent=2))
+
+
+def _read_responses(file: str) -> list[Response]:
+    path = resources.resolve(file, "samples")
+    if responses := [_response(row, where) for where, row in read_jsonl(path)]:
+        return responses
+    raise UsageError(f"{path} has no rows. Add one with a `prompt` and a `response`.")
 
 
 def _response(row: Any, where: str) -> Response:

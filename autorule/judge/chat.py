@@ -20,12 +20,13 @@ class ChatJudge:
     def __init__(self, endpoint: Endpoint, config: JudgeConfig) -> None:
         self._endpoint, self._config = endpoint, config
         self._question = Question(config)
+        self._has_logprobs = True  # Until the server refuses them.
 
     def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
         whole = [Question.material(response) for response in responses]
         fitted = [self._fit(*material) for material in whole]
         questions = [
-            self._question.messages(*material, quoted(rule.text))
+            (material, self._question.messages(*material, quoted(rule.text)))
             for material in fitted
             for rule in rules
         ]
@@ -38,13 +39,18 @@ class ChatJudge:
         limits = share_budget(len(conversation), len(reply), budget)
         return _shortened(conversation, limits[0]), _shortened(reply, limits[1])
 
-    def _ask(self, messages: list[Message]) -> Cell:
+    def _ask(self, question: tuple[tuple[str, str], list[Message]]) -> Cell:
+        material, messages = question
+        options = {"logprobs": True, "top_logprobs": 20} if self._has_logprobs else {}
         try:
             reply = self._endpoint.chat(
-                messages, max_tokens=4, temperature=0, logprobs=True, top_logprobs=20
+                messages, affinity=material, max_tokens=4, temperature=0, **options
             )
             return self._read(reply["choices"][0])
         except RequestError as error:
+            if options and "logprob" in str(error).lower():
+                self._has_logprobs = False
+                return self._ask(question)
             return str(error)
         except MALFORMED:
             return "the server's reply is not a chat completion"

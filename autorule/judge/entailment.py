@@ -5,6 +5,7 @@ It reads the reply alone, so it cannot judge a rule about how the reply fits the
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from autorule import batching
@@ -12,47 +13,65 @@ from autorule.chat import ChatEncoder, Response
 from autorule.config import JudgeConfig
 from autorule.errors import UsageError
 from autorule.hardware import Hardware
-from autorule.judge.verdicts import Verdicts
+from autorule.judge.verdicts import Cell, Verdicts
 from autorule.models import Pretrained, context_length, for_inference
 from autorule.prompts import Prompt
 from autorule.rules import Rule
 
-_BATCH_TOKENS = 8192
-_MIN_ROOM = 8
+# On a CPU, larger batches fall out of its caches and run slower.
+_BATCH_TOKENS = {"cpu": 1536, "mps": 8192, "cuda": 32768}
+_MIN_WINDOW = 8
+_SPARE_TOKENS = 8  # A window's edges can tokenize longer once they stand inside the frame.
 
 
 class EntailmentJudge:
     def __init__(self, source: Pretrained, config: JudgeConfig, hardware: Hardware) -> None:
-        labels = source.config().id2label
-        entailment = [key for key, name in labels.items() if name.lower().startswith("entail")]
+        labels = {key: name.lower() for key, name in source.config().id2label.items()}
+        entailment = [key for key, name in labels.items() if name.startswith("entail")]
         if not entailment:
             raise UsageError(
                 f"{source.name} is a classifier with no entailment label, so it cannot be the "
                 "judge. Name an entailment model or a chat model."
             )
         self._entailment = entailment[0]
+        self._decisive = entailment + [key for key, name in labels.items() if "contradict" in name]
         self._config = config
         self._prompt = Prompt("judge/entailment")
         self._encoder = ChatEncoder(source.tokenizer())
         self._model = for_inference(source.classifier(hardware.dtype), hardware)
-        context = context_length(self._model.config, self._encoder.tokenizer)
-        self._limit = min(config.max_tokens, context)
+        self._context = context_length(self._model.config, self._encoder.tokenizer)
 
     def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
         encoder = self._encoder
         frames = [encoder.tokenizer(*self._texts("", rule)).input_ids for rule in rules]
-        # One token spare at each end, where the reply's edges may join the frame differently.
-        room = self._limit - max(map(len, frames)) - 2
-        if room < _MIN_ROOM:
+        size = self._context - max(map(len, frames)) - _SPARE_TOKENS
+        if size < _MIN_WINDOW:
             raise UsageError(
-                f"The judge's limit of {self._limit} tokens leaves no room for a reply. "
-                "Raise judge.max_tokens, or shorten the longest rule."
+                f"The judge reads {self._context} tokens, and the longest rule leaves no room for "
+                "a reply. Shorten that rule."
             )
         replies = [encoder.defuse(response.text) for response in responses]
-        fitted = [encoder.fit(reply, room) for reply in replies]
-        flat = self._probabilities([self._texts(reply, rule) for reply in fitted for rule in rules])
-        cells = [flat[start : start + len(rules)] for start in range(0, len(flat), len(rules))]
+        fitted = [encoder.fit(reply, self._config.max_tokens) for reply in replies]
+        windows = [self._windows(reply, size) for reply in fitted]
+        pairs = [self._texts(text, rule) for texts in windows for text in texts for rule in rules]
+        found = self._probabilities(pairs).reshape(-1, len(rules), self._model.config.num_labels)
+        ends = np.cumsum([len(texts) for texts in windows])
+        cells = [self._combine(of_reply) for of_reply in np.split(found, ends[:-1])]
         return Verdicts(rules, cells, [a != b for a, b in zip(replies, fitted, strict=True)])
+
+    def _windows(self, reply: str, size: int) -> list[str]:
+        """They overlap by a quarter, so that no sentence is seen only in halves."""
+        tokens = self._encoder.tokens(reply)
+        if len(tokens) <= size:
+            return [reply]
+        starts = range(0, len(tokens) - size // 4, size - size // 4)
+        decode = self._encoder.tokenizer.decode
+        return [self._encoder.defuse(decode(tokens[start : start + size])) for start in starts]
+
+    def _combine(self, found: np.ndarray) -> list[Cell]:
+        """From windows x rules x labels. The window that says most, for or against, decides."""
+        deciding = found[:, :, self._decisive].max(axis=2).argmax(axis=0)
+        return found[deciding, np.arange(len(deciding)), self._entailment].tolist()
 
     def _texts(self, reply: str, rule: Rule) -> tuple[str, str]:
         premise, hypothesis = self._prompt.messages(
@@ -61,16 +80,15 @@ class EntailmentJudge:
         return premise["content"], hypothesis["content"]
 
     @torch.inference_mode()
-    def _probabilities(self, pairs: list[tuple[str, str]]) -> list[float]:
-        tokenizer = self._encoder.tokenizer
-        encoded = [
-            tokenizer(*pair, truncation="only_first", max_length=self._limit) for pair in pairs
-        ]
+    def _probabilities(self, pairs: list[tuple[str, str]]) -> np.ndarray:
+        """Over all labels: a reply that lacks a quality is neutral to it, and must not pass."""
+        tokenizer, model = self._encoder.tokenizer, self._model
+        encoded = [tokenizer(*p, truncation="only_first", max_length=self._context) for p in pairs]
         lengths = {index: len(each.input_ids) for index, each in enumerate(encoded)}
-        found: dict[int, float] = {}
-        for batch in batching.by_length(lengths, self._config.batch_size, _BATCH_TOKENS):
+        found = np.empty((len(pairs), model.config.num_labels))
+        limit = _BATCH_TOKENS[model.device.type]
+        for batch in batching.by_length(lengths, self._config.batch_size, limit):
             inputs = tokenizer.pad([encoded[index] for index in batch], return_tensors="pt")
-            logits = self._model(**inputs.to(self._model.device)).logits.float()
-            # Over all labels: a reply that lacks a quality is neutral to it, and must not pass.
-            found.update(zip(batch, logits.softmax(-1)[:, self._entailment].tolist(), strict=True))
-        return [found[index] for index in range(len(pairs))]
+            logits = model(**inputs.to(model.device), use_cache=False).logits
+            found[batch] = logits.float().softmax(-1).cpu().numpy()
+        return found

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from autorule.chat import ChatEncoder, Message, Response, share_budget
@@ -12,7 +13,8 @@ from autorule.judge.verdicts import Cell
 from autorule.prompts import Prompt, quoted, transcript
 from autorule.rules import Rule
 
-_RULE_SLOT = "\ue000rule\ue000"
+# `quoted` escapes these tags, so no conversation can hold one.
+_RULE_SLOT, _PADDING_SLOT = "<rule slot>", "<rule padding>"
 _SPELLINGS = {True: ("Yes", " Yes", "yes", " yes"), False: ("No", " No", "no", " no")}
 _MIN_ROOM = 16
 
@@ -32,7 +34,8 @@ class Question:
     """The prompt as chat messages."""
 
     def __init__(self, config: JudgeConfig) -> None:
-        self._prompt = Prompt("judge/verdict")
+        self._name = f"judge/{config.layout}"
+        self._prompt = Prompt(self._name)
         self._concise = config.concise
 
     @staticmethod
@@ -40,10 +43,21 @@ class Question:
         """The conversation and the reply: the only parts that may be shortened."""
         return transcript(response.prompt), quoted(response.text)
 
-    def messages(self, conversation: str, reply: str, rule: str) -> list[Message]:
-        return self._prompt.messages(
-            conversation=conversation, reply=reply, rule=rule, concise=self._concise
+    def messages(
+        self, conversation: str, reply: str, rule: str, padding: str = ""
+    ) -> list[Message]:
+        messages = self._prompt.messages(
+            conversation=conversation,
+            reply=reply,
+            rule=rule,
+            padding=padding,
+            concise=self._concise,
         )
+        if not any(rule in message["content"] for message in messages):
+            raise UsageError(
+                f"prompts/{self._name}.jinja never shows the rule. Add {{{{ rule }}}}."
+            )
+        return messages
 
 
 @dataclass(frozen=True)
@@ -54,45 +68,61 @@ class TokenizedQuestions:
     branches: list[list[int]]
     shortened: bool
 
+    @property
+    def longest(self) -> int:
+        return len(self.prefix) + max(map(len, self.branches))
+
 
 class QuestionTokenizer:
-    """The prompt as token ids. vLLM and the in-process judge both get exactly these."""
+    """The prompt as token ids, for vLLM and the in-process judge alike.
 
-    def __init__(self, config: JudgeConfig, tokenizer: Any, context_length: int) -> None:
+    vLLM shares whole cache blocks only, and would compute a prefix's last part again for every
+    rule. So the prefix is padded to `block_size`, with blank lines ahead of the conversation.
+    """
+
+    def __init__(
+        self, config: JudgeConfig, tokenizer: Any, context_length: int, block_size: int
+    ) -> None:
         self._question = Question(config)
         self._encoder = ChatEncoder(tokenizer)
         self._limit = min(config.max_tokens, context_length - 1)
+        self._block_size = block_size
+        self._blank_line = self._encoder.tokens("\n")[-1]
+        self._branch = lru_cache(maxsize=4096)(self._encoder.tokens)
         self.labels = self._label_ids()
 
     def __call__(self, response: Response, rules: Sequence[Rule]) -> TokenizedQuestions:
         encoder = self._encoder
         conversation, reply = map(encoder.defuse, Question.material(response))
-        prefix, ending = self._around_rule(conversation, reply)
-        branches = [encoder.tokens(encoder.defuse(quoted(rule.text)) + ending) for rule in rules]
-        room = self._limit - max(map(len, branches))
-        if len(prefix) <= room:
-            return TokenizedQuestions(prefix, branches, shortened=False)
+        questions = self._build(conversation, reply, rules, shortened=False)
+        if questions.longest <= self._limit:
+            return questions
 
         lengths = len(encoder.tokens(conversation)), len(encoder.tokens(reply))
         budget = sum(lengths)
-        while len(prefix) > room:
-            budget -= len(prefix) - room
+        while questions.longest > self._limit:
+            budget -= questions.longest - self._limit
             if budget < _MIN_ROOM:
                 raise UsageError(
                     f"The judge's limit of {self._limit} tokens leaves no room for a conversation. "
                     "Raise judge.max_tokens, or shorten the longest rule."
                 )
-            limits = share_budget(*lengths, budget)
-            prefix, _ = self._around_rule(*map(encoder.fit, (conversation, reply), limits))
-        return TokenizedQuestions(prefix, branches, shortened=True)
+            first, second = map(encoder.fit, (conversation, reply), share_budget(*lengths, budget))
+            questions = self._build(first, second, rules, shortened=True)
+        return questions
 
-    def _around_rule(self, conversation: str, reply: str) -> tuple[list[int], str]:
-        messages = self._question.messages(conversation, reply, _RULE_SLOT)
-        text = self._encoder.render(messages, for_reply=True, enable_thinking=False)
-        before, slot, after = text.rpartition(_RULE_SLOT)
-        if not slot:
-            raise UsageError("prompts/judge/verdict.jinja never shows the rule. Add {{ rule }}.")
-        return self._encoder.tokens(before), after
+    def _build(
+        self, conversation: str, reply: str, rules: Sequence[Rule], shortened: bool
+    ) -> TokenizedQuestions:
+        encoder = self._encoder
+        messages = self._question.messages(conversation, reply, _RULE_SLOT, _PADDING_SLOT)
+        text = encoder.render(messages, for_reply=True, enable_thinking=False)
+        shared, _, ending = text.partition(_RULE_SLOT)
+        opening, has_padding, rest = shared.partition(_PADDING_SLOT)
+        head, tail = encoder.tokens(opening), encoder.tokens(rest)
+        missing = -(len(head) + len(tail)) % self._block_size if has_padding else 0
+        branches = [self._branch(encoder.defuse(quoted(rule.text)) + ending) for rule in rules]
+        return TokenizedQuestions(head + [self._blank_line] * missing + tail, branches, shortened)
 
     def _label_ids(self) -> dict[int, bool]:
         labels = {

@@ -1,16 +1,17 @@
 """Run many continuations of one prefix as a single packed sequence.
 
 A tree attention mask lets each branch see the prefix and itself alone. The prefix is computed
-and held in memory once, and nothing is spent on padding.
+and held in memory once, and branches need no padding.
 """
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from transformers import DynamicCache
 
-_PREFIX = -1
+_PREFIX, _PADDING = -1, -2
 
 # These take positions and the mask from their caller and mix tokens in no other way. Recurrent
 # layers, ALiBi or a sliding window would let branches see each other or lose the prefix.
@@ -26,6 +27,11 @@ def supports_branches(model: Any) -> bool:
     )
 
 
+def cache_argument(model: Any) -> str:
+    """Later releases of transformers renamed it."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
 def shared_prefix_length(sequences: Sequence[Sequence[int]]) -> int:
     """The tokens that all sequences start with, leaving each at least one of its own."""
     limit = min(map(len, sequences)) - 1
@@ -34,52 +40,62 @@ def shared_prefix_length(sequences: Sequence[Sequence[int]]) -> int:
 
 
 class BranchTree:
-    """One prefix and the branches grown from it, with their key-value cache."""
+    """A batch of prefixes, the same branches grown from each, and their key-value cache."""
 
-    def __init__(self, model: Any, prefix: Sequence[int]) -> None:
-        self.prefix = list(prefix)
+    def __init__(self, model: Any, prefixes: Sequence[Sequence[int]]) -> None:
         self._model = model
+        self._width = max(map(len, prefixes))
+        # Padded on the left, so that a branch ends in the same column of every row.
+        gaps = [self._width - len(prefix) for prefix in prefixes]
+        self._prefixes = self._tensor(
+            [[0] * gap + [*p] for gap, p in zip(gaps, prefixes, strict=True)]
+        )
+        self._gaps = self._tensor(gaps)[:, None]
         self._cache = DynamicCache()
-        self._owners: list[int] = []  # The branch that each cached token belongs to.
+        self._owners: list[int] = []  # The branch that each cached column belongs to.
         self._lengths: dict[int, int] = {}
 
     @torch.inference_mode()
     def extend(self, branches: Mapping[int, Sequence[int]]) -> torch.Tensor:
-        """Append tokens to the numbered branches; return each one's next-token logits."""
-        tokens = [] if self._owners else list(self.prefix)
-        positions = list(range(len(tokens)))
-        self._owners += [_PREFIX] * len(tokens)
+        """Append tokens to the numbered branches. Returns next-token logits: prefix x branch."""
+        uncached = self._prefixes[:, len(self._owners) :]
+        positions = list(range(uncached.shape[1]))
+        self._owners += [_PREFIX] * len(positions)
+        tokens: list[int] = []
         ends = []
         for branch, new in branches.items():
-            start = self._lengths.get(branch, len(self.prefix))
+            start = self._lengths.get(branch, self._width)
             self._lengths[branch] = start + len(new)
-            tokens += new
+            tokens.extend(new)
             positions += range(start, start + len(new))
             self._owners += [branch] * len(new)
-            ends.append(len(tokens) - 1)
-        device = self._model.device
+            ends.append(len(positions) - 1)
         output = self._model(
-            input_ids=torch.tensor([tokens], device=device),
-            position_ids=torch.tensor([positions], device=device),
-            attention_mask=self._mask(len(tokens)),
-            past_key_values=self._cache,
+            input_ids=torch.cat([uncached, self._tensor(tokens).expand(len(uncached), -1)], dim=1),
+            position_ids=(self._tensor(positions) - self._gaps).clamp(min=0),
+            attention_mask=self._mask(len(positions)),
             use_cache=True,
-            logits_to_keep=torch.tensor(ends, device=device),
+            logits_to_keep=self._tensor(ends),
+            **{cache_argument(self._model): self._cache},
         )
-        return output.logits[0].float()
+        return output.logits.float()
 
     def prune(self) -> None:
-        """Forget the branches and keep the computed prefix."""
-        if surplus := len(self._owners) - len(self.prefix) if self._owners else 0:
+        """Forget the branches and keep the computed prefixes."""
+        if (surplus := len(self._owners) - self._width) > 0:
             self._cache.crop(-surplus)
-            del self._owners[len(self.prefix) :]
+            del self._owners[self._width :]
         self._lengths.clear()
 
-    def _mask(self, new_tokens: int) -> torch.Tensor:
-        device, dtype = self._model.device, self._model.dtype
-        owners = torch.tensor(self._owners, device=device)
-        order = torch.arange(len(owners), device=device)
-        related = (owners == _PREFIX) | (owners == owners[-new_tokens:, None])
-        visible = related & (order <= order[-new_tokens:, None])
-        mask = torch.zeros(visible.shape, dtype=dtype, device=device)
-        return mask.masked_fill_(~visible, torch.finfo(dtype).min)[None, None]
+    def _mask(self, new_columns: int) -> torch.Tensor:
+        columns = torch.arange(len(self._owners), device=self._model.device)
+        owners = torch.where(columns < self._gaps, _PADDING, self._tensor(self._owners))
+        keys, queries = owners[:, None, :], owners[:, -new_columns:, None]
+        visible = ((keys == _PREFIX) | (keys == queries)) & (
+            columns <= columns[-new_columns:, None]
+        )
+        mask = torch.zeros_like(visible, dtype=self._model.dtype)
+        return mask.masked_fill_(~visible, torch.finfo(mask.dtype).min)[:, None]
+
+    def _tensor(self, values: Any) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self._model.device)

@@ -1,8 +1,11 @@
 """The one HTTP client, with the one retry layer, for OpenAI-compatible servers."""
 
+import math
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -12,6 +15,7 @@ import tenacity
 from autorule.chat import COMMON_CONTROL_TOKENS, Message, defuse_messages
 from autorule.config import ServedModelConfig
 from autorule.errors import AutoRuleError, RequestError, UsageError, first_line
+from autorule.files import digest
 from autorule.llm.base import Generation, Sampling, split_reasoning
 
 T = TypeVar("T")
@@ -19,6 +23,7 @@ R = TypeVar("R")
 
 _CONNECT_SECONDS = 10
 _LONGEST_WAIT_SECONDS = 60
+_REST_SECONDS = 30
 _BACKOFF = tenacity.wait_random_exponential(multiplier=0.5, max=30)
 
 # What a reply of the wrong shape raises when it is indexed.
@@ -44,8 +49,9 @@ class Endpoint:
     def __init__(self, config: ServedModelConfig, role: str) -> None:
         self._config, self._role = config, role
         self._key = config.api_key(role)
+        self.urls = (str(config.url), *config.replicas)
+        self._failed_at = dict.fromkeys(self.urls, -math.inf)
         self._client = httpx.Client(
-            base_url=str(config.url),
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=httpx.Timeout(config.timeout, connect=_CONNECT_SECONDS),
             limits=httpx.Limits(max_connections=config.concurrency),
@@ -54,15 +60,8 @@ class Endpoint:
     @cached_property
     def card(self) -> dict[str, Any]:
         """The model's entry in the server's list. Asking for it proves the server is there."""
-        name, url, role = self._config.model, self._config.url, self._role
-        try:
-            reply = self._client.get("models")
-        except httpx.HTTPError as error:
-            start = " (`autorule serve judge`)" if role == "judge" else ""
-            raise AutoRuleError(
-                f"Cannot reach the {role} at {url}: {first_line(error)}\n"
-                f"Start the server{start}, or correct --{role}-url."
-            ) from None
+        name, role = self._config.model, self._role
+        url, reply = self._first_model_list()
         self._stop_if_refused(reply)
         try:
             cards = {card["id"]: card for card in reply.json()["data"]}
@@ -90,19 +89,43 @@ class Endpoint:
         name = os.path.basename(name.rstrip("/")) if os.path.isabs(name) else name
         return f"{name}@{self._config.revision}" if self._config.revision else name
 
-    def post(self, route: str, body: dict[str, Any]) -> Any:
-        """Raises `RequestError` if this call fails, and `AutoRuleError` if every call would."""
+    def post(self, route: str, body: dict[str, Any], affinity: Any) -> Any:
+        """Raises `RequestError` if this call fails, and `AutoRuleError` if every call would.
+
+        Calls with equal `affinity` go to one replica while it answers, to share its prefix cache.
+        """
+        ranked = sorted(self.urls, key=lambda url: digest([url, affinity]))
+
+        def attempt() -> Any:
+            # The first replica that has not failed lately, or else the longest rested.
+            rested = time.monotonic() - _REST_SECONDS
+            url = min(ranked, key=lambda url: max(self._failed_at[url], rested))
+            try:
+                return self._post_once(f"{url}/{route}", {"model": self.model, **body})
+            except _PassingError:
+                self._failed_at[url] = time.monotonic()
+                raise
+
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(_PassingError),
-            stop=tenacity.stop_after_attempt(self._config.retries + 1),
-            wait=_wait,
+            stop=tenacity.stop_after_attempt(self._config.retries + len(ranked)),
+            wait=lambda state: _wait(state) if state.attempt_number >= len(ranked) else 0,
             reraise=True,
         )
-        return retrying(self._post_once, route, {"model": self.model, **body})
+        return retrying(attempt)
 
-    def chat(self, messages: Sequence[Message], **parameters: Any) -> Any:
+    def chat(self, messages: Sequence[Message], affinity: Any, **parameters: Any) -> Any:
         messages = defuse_messages(messages, COMMON_CONTROL_TOKENS)
-        return self.post("chat/completions", {"messages": messages, **parameters})
+        return self.post("chat/completions", {"messages": messages, **parameters}, affinity)
+
+    def metrics(self) -> str:
+        """The Prometheus pages of the replicas that have one."""
+        pages = []
+        for url in self.urls:
+            with suppress(httpx.HTTPError):
+                page = self._client.get(f"{url.removesuffix('/v1')}/metrics")
+                pages.append(page.raise_for_status().text)
+        return "\n".join(pages)
 
     def each(self, call: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[int, R]]:
         """Run `call` on the items concurrently; yield each index and result as it arrives."""
@@ -115,15 +138,28 @@ class Endpoint:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _post_once(self, route: str, body: dict[str, Any]) -> Any:
+    def _first_model_list(self) -> tuple[str, httpx.Response]:
+        for url in self.urls:
+            try:
+                return url, self._client.get(f"{url}/models")
+            except httpx.HTTPError as error:
+                cause = first_line(error)
+        role = self._role
+        start = " (`autorule serve judge`)" if role == "judge" else ""
+        raise AutoRuleError(
+            f"Cannot reach the {role} at {' or '.join(self.urls)}: {cause}\n"
+            f"Start the server{start}, or correct --{role}-url."
+        )
+
+    def _post_once(self, url: str, body: dict[str, Any]) -> Any:
         try:
-            reply = self._client.post(route, json=body)
+            reply = self._client.post(url, json=body)
         except httpx.HTTPError as error:
             raise _PassingError(f"no answer from the server: {first_line(error)}") from None
         self._stop_if_refused(reply)
         if reply.status_code == 404:
             raise AutoRuleError(
-                f"{self._config.url} does not know that route or model ({self._describe(reply)}). "
+                f"{url} is not a known route or model ({self._describe(reply)}). "
                 f"Check --{self._role} and --{self._role}-url."
             )
         if reply.status_code in (408, 429) or reply.is_server_error:
@@ -143,7 +179,7 @@ class Endpoint:
         return answer
 
     def _stop_if_refused(self, reply: httpx.Response) -> None:
-        refusal = f"The {self._role} at {self._config.url} refused the call"
+        refusal = f"The {self._role} at {reply.url} refused the call"
         if reply.status_code in (401, 403):
             raise AutoRuleError(
                 f"{refusal} ({self._describe(reply)}). Export a valid key, and name its variable "
@@ -175,7 +211,10 @@ class EndpointModel:
     def _one(self, messages: Sequence[Message], sampling: Sampling) -> Generation:
         try:
             choice = self._endpoint.chat(
-                messages, max_tokens=sampling.max_tokens, temperature=sampling.temperature
+                messages,
+                affinity=messages,
+                max_tokens=sampling.max_tokens,
+                temperature=sampling.temperature,
             )["choices"][0]
             message = choice["message"]
             inline, text = split_reasoning(message.get("content") or "")

@@ -53,13 +53,13 @@ class LocalModel:
 
     def _decode_packed(self, prompts: dict[int, list[int]], sampling: Sampling) -> _Outputs:
         shared = shared_prefix_length(list(prompts.values()))
-        tree = BranchTree(self._model, next(iter(prompts.values()))[:shared])
+        tree = BranchTree(self._model, [next(iter(prompts.values()))[:shared]])
         sizes = {key: len(tokens) - shared + sampling.max_tokens for key, tokens in prompts.items()}
         for batch in batching.by_length(sizes, self._batch_size, _PACKED_BATCH_TOKENS):
             outputs: dict[int, list[int]] = {index: [] for index in batch}
             growing = {index: prompts[index][shared:] for index in batch}
             while growing:
-                sampled = _sample(tree.extend(growing), sampling.temperature)
+                sampled = _sample(tree.extend(growing)[0], sampling.temperature)
                 for index, token in zip(list(growing), sampled, strict=True):
                     outputs[index].append(token)
                     growing[index] = [token]

@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +14,7 @@ from autorule.chat import Response
 from autorule.config import Config, RewardConfig
 from autorule.data import load_splits, to_response
 from autorule.errors import AutoRuleError, UsageError
-from autorule.judge import Judge, Verdicts, open_judge
+from autorule.judge import RuleJudge, Verdicts, open_judge
 from autorule.models import Pretrained
 from autorule.reward.calibration import Calibration
 from autorule.rules import RuleSet
@@ -77,7 +79,7 @@ class Reward:
     def __init__(
         self,
         rules: RuleSet,
-        judge: Judge,
+        judge: RuleJudge,
         settings: RewardConfig,
         model: "RewardModel | None" = None,
         calibration: Calibration | None = None,
@@ -104,7 +106,9 @@ class Reward:
         if config.rules is None:
             raise UsageError("No rule file is named. Pass --rules, or set `rules` in the config.")
         rules = RuleSet.load(config.rules)
-        return cls(rules, open_judge(config), config.reward, *_open_reward_model(config))
+        return cls(
+            rules, open_judge(config, rules.rules), config.reward, *_open_reward_model(config)
+        )
 
     def score(self, prompts: Sequence[Any], responses: Sequence[Any]) -> list[dict[str, Any]]:
         """Rows as `autorule score` prints them. Each item is a string or a list of messages."""
@@ -147,16 +151,25 @@ class Reward:
             )
 
     def evaluate(self, responses: Sequence[Response]) -> Scores:
-        verdicts = self._judge.judge(responses, self.rules.rules)
+        verdicts, raw = self._judge_and_score(responses)
         rule_mean = _rule_mean(verdicts, self._settings.max_missing)
         alpha, beta = self._settings.alpha, self._settings.beta
-        if self.model is None:
+        if raw is None:
             return Scores(verdicts, rule_mean, alpha * rule_mean + beta, None, None)
-        raw = self.model.score(responses)
         standard = self._calibration.standardise(np.where(np.isfinite(raw), raw, np.nan))
         above_floor = None if self._floor is None else raw > self._floor
         counted = rule_mean if above_floor is None else rule_mean * above_floor
         return Scores(verdicts, rule_mean, standard + alpha * counted + beta, standard, above_floor)
+
+    def _judge_and_score(self, responses: Sequence[Response]) -> tuple[Verdicts, np.ndarray | None]:
+        judging = partial(self._judge.judge, responses, self.rules.rules)
+        if self.model is None:
+            return judging(), None
+        if not self._judge.is_remote:  # Both would want the same processor.
+            return judging(), self.model.score(responses)
+        with ThreadPoolExecutor(1) as pool:
+            raw = pool.submit(self.model.score, responses)
+            return judging(), raw.result()
 
 
 def _open_reward_model(config: Config) -> tuple["RewardModel | None", Calibration | None]:

@@ -1,0 +1,78 @@
+"""Verdicts kept in SQLite, shared by the ranks of one node. Any fault here only costs time."""
+
+import getpass
+import os
+import sqlite3
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from autorule.console import warn
+from autorule.errors import first_line
+
+FILE_NAME = "verdicts-v1.sqlite"  # A new format takes a new name, so releases can share a node.
+
+_BUSY_SECONDS = 10
+_KEYS_A_QUERY = 500
+
+# The probability, and whether the conversation was shortened.
+Entry = tuple[float, bool]
+
+
+class VerdictCache:
+    def __init__(self, folder: str | None) -> None:
+        self._folder = folder
+        self._warned = False
+
+    def read(self, keys: Sequence[str]) -> dict[str, Entry]:
+        found = {}
+        try:
+            with self._transaction() as database:
+                for start in range(0, len(keys), _KEYS_A_QUERY):
+                    part = keys[start : start + _KEYS_A_QUERY]
+                    query = f"SELECT * FROM verdicts WHERE key IN ({','.join('?' * len(part))})"
+                    for key, probability, shortened in database.execute(query, part):
+                        found[key] = (probability, bool(shortened))
+        except (sqlite3.Error, OSError) as error:
+            self._complain(error)
+        return found
+
+    def write(self, entries: Mapping[str, Entry]) -> None:
+        rows = [(key, *entry) for key, entry in entries.items()]
+        try:
+            with self._transaction() as database:
+                database.executemany("INSERT OR REPLACE INTO verdicts VALUES (?, ?, ?)", rows)
+        except (sqlite3.Error, OSError) as error:
+            self._complain(error)
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        """A connection for each use, since none may cross a thread or a fork."""
+        folder = Path(self._folder).expanduser() if self._folder else _private_temporary_folder()
+        folder.mkdir(parents=True, exist_ok=True)
+        with closing(sqlite3.connect(folder / FILE_NAME, _BUSY_SECONDS)) as database, database:
+            database.execute(
+                "CREATE TABLE IF NOT EXISTS verdicts "
+                "(key TEXT PRIMARY KEY, probability REAL NOT NULL, shortened INTEGER NOT NULL) "
+                "WITHOUT ROWID"
+            )
+            yield database
+
+    def _complain(self, error: Exception) -> None:
+        if not self._warned:
+            warn(
+                f"the verdict cache failed ({first_line(error)}), so verdicts may be computed "
+                f"again. Delete {FILE_NAME}, or set judge.cache_dir to a local folder."
+            )
+        self._warned = True
+
+
+def _private_temporary_folder() -> Path:
+    """Not the home folder: on a cluster that is a network mount, where SQLite's locks fail."""
+    user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
+    folder = Path(tempfile.gettempdir()) / f"autorule-{user}"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if isinstance(user, int) and folder.lstat().st_uid != user:
+        raise PermissionError(f"{folder} belongs to another user")
+    return folder

@@ -1,0 +1,81 @@
+"""Settle each verdict in the cheapest way: for nothing, by a check, from the cache, by a model."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from autorule.chat import Response
+from autorule.files import digest
+from autorule.judge.cache import VerdictCache
+from autorule.judge.verdicts import Cell, Judge, Verdicts
+from autorule.rules import Rule
+
+# Bounds what a back end holds in memory, and what a kill can lose.
+_RESPONSES_A_CALL = 256
+
+
+@dataclass(frozen=True)
+class RuleJudge:
+    """What holds for every back end. `back_end` is None only if every rule has a check."""
+
+    back_end: Judge | None
+    fingerprint: str = ""  # Of all that can change a verdict, but for the conversation and rule.
+    cache: VerdictCache | None = None
+    is_remote: bool = False
+
+    def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
+        conversations = [digest(response.messages) for response in responses]
+        distinct = {
+            conversation: response
+            for conversation, response in zip(conversations, responses, strict=True)
+            if response.text.strip()
+        }
+        judged = self._by_model(distinct, [rule for rule in rules if rule.check is None])
+
+        def settle(conversation: str, reply: str, rule: Rule) -> tuple[Cell, bool]:
+            if conversation not in distinct:  # Or silence would pass every "avoid X" rule.
+                return 0.0, False
+            if rule.check is None:
+                return judged[self._key(conversation, rule)]
+            try:
+                return float(rule.check.passes(reply)), False
+            except TimeoutError:
+                return "the check's regular expression ran out of time", False
+
+        rows = [
+            [settle(conversation, response.text, rule) for rule in rules]
+            for conversation, response in zip(conversations, responses, strict=True)
+        ]
+        shortened = [any(cut for _, cut in row) for row in rows]
+        return Verdicts(rules, [[cell for cell, _ in row] for row in rows], shortened)
+
+    def _by_model(
+        self, responses: dict[str, Response], rules: list[Rule]
+    ) -> dict[str, tuple[Cell, bool]]:
+        keys = [self._key(conversation, rule) for conversation in responses for rule in rules]
+        known: dict[str, tuple[Cell, bool]] = {**self.cache.read(keys)} if self.cache else {}
+        lacking = defaultdict(list)
+        for conversation in responses:
+            if missing := tuple(r for r in rules if self._key(conversation, r) not in known):
+                lacking[missing].append(conversation)
+        for missing, conversations in lacking.items():
+            assert self.back_end, "opened for rules that all have checks"
+            for start in range(0, len(conversations), _RESPONSES_A_CALL):
+                batch = conversations[start : start + _RESPONSES_A_CALL]
+                verdicts = self.back_end.judge([responses[each] for each in batch], missing)
+                new = {
+                    self._key(conversation, rule): (cell, cut)
+                    for conversation, row, cut in zip(
+                        batch, verdicts.cells, verdicts.shortened, strict=True
+                    )
+                    for rule, cell in zip(missing, row, strict=True)
+                }
+                known |= new
+                if self.cache:  # Failures are left out, so that they are asked again.
+                    self.cache.write(
+                        {k: (p, cut) for k, (p, cut) in new.items() if not isinstance(p, str)}
+                    )
+        return known
+
+    def _key(self, conversation: str, rule: Rule) -> str:
+        return conversation + digest([self.fingerprint, rule.text])

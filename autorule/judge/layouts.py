@@ -1,0 +1,73 @@
+"""Measure how far the fast prompt layout agrees with the paper's, on one judge."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from autorule import stats
+from autorule.chat import Response
+from autorule.config import Config
+from autorule.console import progress
+from autorule.errors import AutoRuleError, UsageError
+from autorule.judge.opening import judge_identity, open_judge
+from autorule.judge.verdicts import Verdicts
+from autorule.models import release_memory
+from autorule.rules import Rule
+
+_LAYOUTS = ("conversation_first", "rule_first")
+_RESPONSES_A_CALL = 16
+
+
+def compare_layouts(
+    config: Config, responses: Sequence[Response], rules: Sequence[Rule]
+) -> dict[str, Any]:
+    """Intervals are over responses, since one response's verdicts are not independent."""
+    if not (rules := [rule for rule in rules if rule.check is None]):
+        raise UsageError("Every rule has an exact check, so no layout is used. Give other --rules.")
+    fast, paper = (_judge(config, layout, responses, rules) for layout in _LAYOUTS)
+    both = ~np.isnan(fast.probabilities + paper.probabilities)
+    if not both.any():
+        raise AutoRuleError(
+            "No verdict came back in both layouts. Run `autorule score` to see why."
+        )
+
+    def over_responses(cells: np.ndarray) -> dict[str, float]:
+        return asdict(
+            stats.mean([row[ok].mean() for row, ok in zip(cells, both, strict=True) if ok.any()])
+        )
+
+    probabilities = np.array([fast.probabilities[both], paper.probabilities[both]])
+    varies = probabilities.std(axis=1).all()
+    return {
+        "judge": judge_identity(config),
+        "verdicts": int(both.sum()),
+        "missing": int((~both).sum()),
+        "agreement": over_responses(fast.passed == paper.passed),
+        "probability_gap": over_responses(np.abs(fast.probabilities - paper.probabilities)),
+        "correlation": float(np.corrcoef(probabilities)[0, 1]) if varies else None,
+        # Two layouts that always say Yes agree perfectly, so these belong beside the agreement.
+        "pass_rates": {
+            layout: float(verdicts.passed[both].mean())
+            for layout, verdicts in zip(_LAYOUTS, (fast, paper), strict=True)
+        },
+    }
+
+
+def _judge(
+    config: Config, layout: str, responses: Sequence[Response], rules: list[Rule]
+) -> Verdicts:
+    from autorule.judge.entailment import EntailmentJudge
+
+    release_memory()
+    judge = open_judge(config.with_values({"judge.layout": layout}), rules)
+    if isinstance(judge.back_end, EntailmentJudge):
+        raise UsageError("An entailment judge has no layout. Name a chat model with --judge.")
+    starts = range(0, len(responses), _RESPONSES_A_CALL)
+    parts = [
+        judge.judge(responses[start : start + _RESPONSES_A_CALL], rules)
+        for start in progress(starts, layout, len(starts))
+    ]
+    cells = [row for part in parts for row in part.cells]
+    return Verdicts(rules, cells, [cut for part in parts for cut in part.shortened])
