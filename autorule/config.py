@@ -82,7 +82,7 @@ class ServedModelConfig(ModelConfig):
 
     def outcome_settings(self) -> dict[str, Any]:
         """What can change the model's answers, besides its identity. Transport cannot."""
-        return self.model_dump(mode="json", exclude=set(ServedModelConfig.model_fields))
+        return self.changed(*ServedModelConfig.model_fields)
 
 
 class TeacherConfig(ServedModelConfig):
@@ -104,10 +104,7 @@ class JudgeConfig(ServedModelConfig):
     startup_check: bool = True
 
     def outcome_settings(self) -> dict[str, Any]:
-        settings = super().outcome_settings()
-        for key in ("cache", "cache_dir", "startup_check"):
-            del settings[key]
-        return settings
+        return self.changed(*ServedModelConfig.model_fields, "cache", "cache_dir", "startup_check")
 
 
 class RewardModelConfig(ModelConfig):

@@ -17,6 +17,10 @@ def is_main_process() -> bool:
     return int(os.environ.get("RANK", "0")) == 0
 
 
+def process_count() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
 def printable(text: str) -> str:
     """Keep escape sequences in users' and models' text from steering the terminal."""
     return _CONTROL_CHARACTERS.sub("\ufffd", text)

@@ -39,6 +39,13 @@ def detect(device: str = "auto", dtype: str = "auto") -> Hardware:
     return Hardware(usable[0], "bfloat16" if bfloat16 else "float32")
 
 
+def keep_to_one_gpu() -> None:
+    """TRL refuses a lone process that sees several GPUs. Call this before torch starts CUDA."""
+    if "WORLD_SIZE" not in os.environ:
+        first, *_ = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")
+        os.environ["CUDA_VISIBLE_DEVICES"] = first
+
+
 def _has_native_bfloat16(device: Device) -> bool:
     import torch
 

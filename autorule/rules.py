@@ -97,9 +97,7 @@ class RuleSet(Schema):
     @property
     def hash(self) -> str:
         """Covers all that can change a score, and nothing else."""
-        return digest(
-            [rule.model_dump(exclude={"pairs"}, exclude_defaults=True) for rule in self.rules]
-        )
+        return digest([rule.changed("pairs") for rule in self.rules])
 
     @classmethod
     def load(cls, source: str | Path) -> "RuleSet":
@@ -123,7 +121,7 @@ class RuleSet(Schema):
 
     def save(self, path: str | Path) -> None:
         header = self.model_dump(include={"format", "name", "version", "parent"})
-        rest = self.model_dump(mode="json", exclude_defaults=True)
+        rest = self.changed()
         # The weight is the one default that readers come to change, so it is always shown.
         rest["rules"] = [
             {"id": rule.id, "text": rule.text, "weight": rule.weight} | stored

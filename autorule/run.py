@@ -105,7 +105,8 @@ class StageFolder:
         before = _flatten({key: record.get(key) for key in wanted})
         after = _flatten(wanted)
         changes = [
-            f"  {key.removeprefix('settings.')}: {before.get(key)} -> {after.get(key)}"
+            f"  {key.removeprefix('settings.')}: "
+            f"{before.get(key, 'default')} -> {after.get(key, 'default')}"
             for key in sorted(before.keys() | after.keys())
             if before.get(key) != after.get(key)
         ]

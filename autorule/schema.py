@@ -28,6 +28,10 @@ class Schema(BaseModel):
                 raise ValueError(f"unknown key {key!r}. {hint}")
         return values
 
+    def changed(self, *ignored: str) -> dict[str, Any]:
+        """Values that differ from their defaults. A hash of these survives new keys."""
+        return self.model_dump(mode="json", exclude_defaults=True, exclude=set(ignored))
+
     @classmethod
     def parse(cls, values: Any, where: str) -> Self:
         try:

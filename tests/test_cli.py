@@ -116,6 +116,14 @@ def test_a_cpu_gets_bf16_only_with_the_instructions(monkeypatch, native, dtype):
     assert trainer_arguments(SFTConfig, "sft", config, Run("run")).bf16 is native
 
 
+@pytest.mark.parametrize(("launcher", "visible"), [({}, "2"), ({"WORLD_SIZE": "2"}, "2,3")])
+def test_training_without_a_launcher_keeps_to_one_gpu(autorule, monkeypatch, launcher, visible):
+    for name, value in {"CUDA_VISIBLE_DEVICES": "2,3", **launcher}.items():
+        monkeypatch.setenv(name, value)
+    autorule("train", "--config", "nope.yaml", expect=2)
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == visible
+
+
 def test_two_commands_cannot_write_one_run(autorule, serve):
     url = serve(lambda _: Http(500)).url
     with Run("run").locked():

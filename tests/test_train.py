@@ -63,7 +63,9 @@ def test_run_goes_from_pairs_to_a_policy_and_then_skips_everything(autorule, tin
     second = autorule(*command)
     assert second.err.count("already finished") == 5
     assert second.out == first.out
-    assert "reward.alpha: 10.0 -> 5.0" in autorule(*command, *sets(reward__alpha=5), expect=2).err
+    assert (
+        "reward.alpha: default -> 5.0" in autorule(*command, *sets(reward__alpha=5), expect=2).err
+    )
 
     # A run's config gives that run's reward, wherever the run has moved.
     shutil.move("runs/tiny", "moved")

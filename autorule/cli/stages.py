@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from autorule import resources
+from autorule import hardware, resources
 from autorule.cli import display, options
 from autorule.console import is_main_process, say
 
@@ -24,6 +24,7 @@ def run(
     assignments: options.Assignments = None,
 ) -> None:
     """Run every stage, from pairs to a trained policy. Finished stages are skipped."""
+    hardware.keep_to_one_gpu()
     settings = options.settings(config, assignments, dataset=dataset, out=out)
 
     from autorule import pipeline
@@ -76,6 +77,7 @@ def train(
     assignments: options.Assignments = None,
 ) -> None:
     """Train: SFT, a reward model, then GRPO. Prints the folder of the last model."""
+    hardware.keep_to_one_gpu()
     settings = options.settings(
         config, assignments, dataset=dataset, rules=rules, policy=policy,
         reward_model=reward_model, judge=judge, judge_url=judge_url, out=out,

@@ -27,7 +27,7 @@ class BeforeAndAfter:
 
     def recipe(self) -> Recipe:
         return Recipe(
-            settings={"eval": self._config.eval.model_dump()},
+            settings={"eval": self._config.eval.changed()},
             inputs={
                 "prompts": digest(self._prompts),
                 "grpo": self._run.stage("grpo").record()["hash"],

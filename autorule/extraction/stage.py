@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from autorule.config import Config
-from autorule.console import say, warn
+from autorule.console import process_count, say, warn
 from autorule.data import PreferencePair, Splits
 from autorule.errors import AutoRuleError, UsageError
 from autorule.extraction import candidates
@@ -30,7 +30,7 @@ class Extraction:
         config, teacher = self._config, self._teacher
         return Recipe(
             settings={
-                "extract": config.extract.model_dump(exclude={"max_failed"}),
+                "extract": config.extract.changed("max_failed"),
                 "teacher": config.teacher.outcome_settings(),
                 "prompts": self._prompt_hashes(),
             },
@@ -42,6 +42,11 @@ class Extraction:
     def execute(self) -> dict[str, int]:
         settings, teacher = self._config.extract, self._teacher
         folder = self._run.stage("extract").path
+        if process_count() > 1:
+            raise UsageError(
+                "Extraction runs in one process. Run `autorule extract` with the same config and "
+                "--out first, then launch this command again."
+            )
         teacher.introduce()
         if len(self._pairs) < settings.pairs:
             say(f"Only {len(self._pairs)} training pairs are eligible; using them all.")

@@ -83,4 +83,6 @@ def weights_dtype(settings: TrainingConfig, config: Config) -> str:
 
 def outcome_settings(settings: TrainingConfig) -> dict[str, Any]:
     trainer = {k: v for k, v in settings.trainer.items() if not k.startswith(_BOOKKEEPING)}
-    return {**settings.model_dump(mode="json", exclude={"enabled"}), "trainer": trainer}
+    lora = settings.lora and settings.lora.model_dump(include={"rank"}) | settings.lora.changed()
+    # A model counts by its identity, which the recipe holds apart, and not by its name.
+    return {**settings.changed("enabled", "base"), "lora": lora, "trainer": trainer}

@@ -52,6 +52,8 @@ def fit(trainer: Any, folder: StageFolder, headline: str, load_base: Callable[[s
     trainer.remove_callback(ProgressCallback)
     if trainer.is_world_process_zero():
         trainer.add_callback(_Reporter(folder, headline))
+    precision = "bfloat16" if trainer.args.bf16 else "float16" if trainer.args.fp16 else "float32"
+    say(f"Device: {trainer.args.world_size} x {trainer.args.device.type}, in {precision}.")
     if checkpoint := folder.last_checkpoint:
         say(f"Resuming from {checkpoint}.")
     trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)

@@ -37,7 +37,7 @@ class Grpo:
         return Recipe(
             settings={
                 "grpo": arguments.outcome_settings(config.grpo),
-                "reward": config.reward.model_dump(),
+                "reward": config.reward.changed(),
                 "judge": judge_settings(config),
             },
             inputs={

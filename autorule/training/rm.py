@@ -54,7 +54,7 @@ class RewardModelling:
         }
         if self._ready:
             return Recipe(settings, inputs, {"reward_model": self._ready.identity}, config.seed)
-        settings["rm"] = arguments.outcome_settings(config.rm) | {"base": None}
+        settings["rm"] = arguments.outcome_settings(config.rm)
         return Recipe(settings, inputs, {"base": self._base().identity}, config.seed)
 
     def execute(self) -> dict[str, int]:
