@@ -1,6 +1,7 @@
 """Every setting: defaults, then one YAML file, then `--set` overrides."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -12,13 +13,15 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
 from autorule import hardware, resources
 from autorule.errors import UsageError
-from autorule.files import check_format, parse_yaml, read_text
-from autorule.schema import Schema
+from autorule.files import check_format, read_text
+from autorule.schema import Schema, suggestion
+from autorule.yamls import parse_yaml
 
 FORMAT = 1
 
@@ -38,15 +41,40 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Temperature = Annotated[float, Field(ge=0)]
 
 
+_MAP_FIELDS = [
+    "prompt", "system", "chosen", "rejected",
+    "response_a", "response_b", "winner", "a_wins", "b_wins", "tie", "score_a", "score_b",
+]  # fmt: skip
+
+
 class DataConfig(Schema):
     source: str | None = None
+    map: dict[str, str] = Field(default_factory=dict)
+    skip_bad_rows: bool = False
+    split: str | None = None
     subset: str | None = None
     revision: str | None = None
-    select_share: Annotated[float, Field(ge=0, lt=0.5)] = 0.1
+    select_share: Annotated[float, Field(ge=0, lt=0.5)] = 0.2
     test_share: Annotated[float, Field(ge=0, lt=0.5)] = 0.1
     max_select: PositiveInt = 1000
     max_test: PositiveInt = 2000
     filter_tokenizer: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+    @field_validator("map", mode="before")
+    @classmethod
+    def _names_known_fields(cls, value: Any) -> Any:
+        if isinstance(value, list):  # From --map, given several times or joined by commas.
+            items = [item for text in value for item in re.split(r",\s*(?=\w+=)", str(text))]
+            if not all("=" in item for item in items):
+                raise ValueError("--map takes FIELD=COLUMN, as in chosen=better.")
+            value = dict(item.split("=", 1) for item in items)
+        if not isinstance(value, dict):
+            return value
+        for name in value.keys() - set(_MAP_FIELDS):
+            raise ValueError(f"unknown field {name!r}. {suggestion(str(name), _MAP_FIELDS)}")
+        if len(set(map(str, value.values()))) < len(value):
+            raise ValueError("two fields are given the same column or value. Give each its own.")
+        return {name: str(column) for name, column in value.items()}
 
 
 class ModelConfig(Schema):
@@ -62,14 +90,30 @@ class ServedModelConfig(ModelConfig):
     api_key_env: str | None = None
     concurrency: PositiveInt = 16
     timeout: PositiveFloat = 600
+    deadline: PositiveFloat | None = None
     retries: NonNegativeInt = 4
     batch_size: PositiveInt = 32
 
     @model_validator(mode="after")
-    def _replicas_follow_a_url(self) -> Self:
+    def _is_consistent(self) -> Self:
+        if not re.fullmatch(r"[A-Za-z_]\w{0,63}", self.api_key_env or "_"):
+            raise ValueError("api_key_env takes the name of an environment variable, not a key.")
         if self.replicas and not self.url:
             raise ValueError("replicas are servers beside the one in `url`. Set that too.")
         return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _split_urls(cls, values: Any) -> Any:
+        if isinstance(values, dict) and "," in str(values.get("url")):
+            url, *replicas = map(str.strip, str(values["url"]).split(","))
+            return {**values, "url": url, "replicas": replicas}
+        return values
+
+    @property
+    def total_seconds(self) -> float:
+        """For one call, with all its tries and waits."""
+        return self.deadline or max(3 * self.timeout, 60)
 
     def api_key(self, role: str) -> str:
         key = os.environ.get(self.api_key_env or "", "").strip()
@@ -78,6 +122,8 @@ class ServedModelConfig(ModelConfig):
                 f"{role}.api_key_env names an environment variable that is not set. "
                 "Export the key, and give that setting the variable's name."
             )
+        if not (key.isascii() and key.isprintable()):
+            raise UsageError(f"The key in {self.api_key_env} has odd characters. Copy it again.")
         return key
 
     def outcome_settings(self) -> dict[str, Any]:
@@ -107,9 +153,16 @@ class JudgeConfig(ServedModelConfig):
         return self.changed(*ServedModelConfig.model_fields, "cache", "cache_dir", "startup_check")
 
 
-class RewardModelConfig(ModelConfig):
+class RewardModelConfig(ServedModelConfig):
+    timeout: PositiveFloat = 120
     max_tokens: Annotated[int, Field(ge=16)] = 2048
     batch_size: PositiveInt = 16
+
+    @model_validator(mode="after")
+    def _served_one_is_named(self) -> Self:
+        if self.url and not self.model:
+            raise ValueError("a served reward model needs `model` too, for its tokenizer.")
+        return self
 
 
 class ExtractConfig(Schema):
@@ -120,6 +173,22 @@ class ExtractConfig(Schema):
     min_support: PositiveInt | None = None
     merge_batch: Annotated[int, Field(ge=2)] = 100
     max_failed: Share = 0.5
+
+
+class SelectConfig(Schema):
+    enabled: bool = True
+    strict: bool = True
+    significance: Annotated[float, Field(ge=0.001, le=0.5)] = 0.05
+    max_saturation: Annotated[float, Field(gt=0.5, le=1)] = 0.98
+    max_rules: PositiveInt | None = None
+    weights: bool = False
+    refine: NonNegativeInt = 0
+
+
+class AuditConfig(Schema):
+    enabled: bool = True
+    split: Literal["auto", "test", "all"] = "auto"
+    probe_prompts: NonNegativeInt = 24
 
 
 class RewardConfig(Schema):
@@ -136,6 +205,7 @@ class LoraConfig(Schema):
 
 
 class TrainingConfig(Schema):
+    batch_size: PositiveInt | None = None
     lora: LoraConfig | None = None
     trainer: dict[str, Any] = Field(default_factory=dict)
 
@@ -150,8 +220,25 @@ class RmConfig(TrainingConfig):
     base: str | None = None
 
 
+class MonitorConfig(Schema):
+    every: PositiveInt | None = None
+    prompts: PositiveInt = 64
+    keep_best: bool = False
+    patience: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _has_samples(self) -> Self:
+        if (self.keep_best or self.patience) and not self.every:
+            raise ValueError("keep_best and patience need samples. Set `every` too.")
+        return self
+
+
 class GrpoConfig(TrainingConfig):
     max_prompt_tokens: PositiveInt = 1024
+    rollouts: Literal["transformers", "colocate", "server"] = "transformers"
+    rollout_url: BaseUrl = "http://127.0.0.1:8000/v1"
+    outage_seconds: Annotated[float, Field(ge=0)] = 600
+    monitor: MonitorConfig = MonitorConfig()
 
 
 class EvalConfig(Schema):
@@ -173,18 +260,24 @@ class Config(Schema):
     rules: str | None = None
     teacher: TeacherConfig = TeacherConfig()
     judge: JudgeConfig = JudgeConfig()
+    second_judge: JudgeConfig | None = None
     policy: ModelConfig = ModelConfig()
     reward_model: RewardModelConfig = RewardModelConfig()
     extract: ExtractConfig = ExtractConfig()
     sft: SftConfig = SftConfig()
     rm: RmConfig = RmConfig()
+    select: SelectConfig = SelectConfig()
+    audit: AuditConfig = AuditConfig()
     reward: RewardConfig = RewardConfig()
     grpo: GrpoConfig = GrpoConfig()
     eval: EvalConfig = EvalConfig()
 
     @classmethod
     def load(
-        cls, file: str | Path | None = None, overrides: Mapping[str, Any] | None = None
+        cls,
+        file: str | Path | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        for_gpu: bool = False,
     ) -> "Config":
         """Read a config by path or bundled name. `overrides` maps dotted keys to values."""
         where = str(file or "settings")
@@ -192,8 +285,9 @@ class Config(Schema):
         by_hardware = {key: values.pop(key) for key in list(values) if key in ("on_cpu", "on_gpu")}
         changes = [_nest(key, value) for key, value in (overrides or {}).items()]
         if by_hardware:
-            device = cls.parse(_merge(values, *changes), where).hardware().device
-            section = "on_gpu" if device == "cuda" else "on_cpu"
+            device = _merge(values, *changes).get("device", "auto")
+            on_gpu = for_gpu or cls.parse({"device": device}, where).hardware().device == "cuda"
+            section = "on_gpu" if on_gpu else "on_cpu"
             if not isinstance(overlay := by_hardware.get(section) or {}, dict):
                 raise UsageError(f"{where}: {section} must be a mapping of settings.")
             values = _merge(values, overlay)

@@ -2,7 +2,10 @@
 
 import gc
 import hashlib
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -10,6 +13,7 @@ from typing import Any
 
 from autorule.config import ModelConfig
 from autorule.errors import AutoRuleError, UsageError, first_line
+from autorule.files import read_json
 from autorule.hardware import Hardware
 
 _SAMPLED_BLOCKS, _BLOCK_BYTES = 256, 65536
@@ -41,15 +45,29 @@ class Pretrained:
         folder = Path(self.name).expanduser()
         return str(folder) if folder.is_dir() else self.name
 
+    @property
+    def adapter(self) -> dict[str, Any] | None:
+        """peft's config, where this is a folder that holds an adapter alone."""
+        folder = Path(self.location)
+        is_whole, file = (folder / "config.json").exists(), folder / "adapter_config.json"
+        return read_json(file) if file.is_file() and not is_whole else None
+
+    @property
+    def base(self) -> "Pretrained":
+        """What an adapter was trained on. A whole model is its own base."""
+        adapter = self.adapter
+        return Pretrained(adapter["base_model_name_or_path"]) if adapter else self
+
     def config(self) -> Any:
         from transformers import AutoConfig
 
-        return self._from_pretrained(AutoConfig)
+        return self.base._from_pretrained(AutoConfig)
 
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        return self._from_pretrained(AutoTokenizer)
+        has_own = (Path(self.location) / "tokenizer_config.json").exists()
+        return (self if has_own else self.base)._from_pretrained(AutoTokenizer)
 
     def chat_tokenizer(self, role: str) -> Any:
         tokenizer = self.tokenizer()
@@ -88,6 +106,23 @@ def is_classifier(config: Any) -> bool:
 
 def for_inference(model: Any, hardware: Hardware) -> Any:
     return model.to(hardware.torch_device).eval()
+
+
+@contextmanager
+def outside_sharding() -> Iterator[None]:
+    """Load whole models. Under ZeRO-3 or FSDP, transformers would shard or skip their weights."""
+    from transformers.integrations import deepspeed
+
+    zero = deepspeed._hf_deepspeed_config_weak_ref() if deepspeed.deepspeed_config() else None
+    lazy = os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
+    deepspeed.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        if zero:
+            deepspeed.set_hf_deepspeed_config(zero)
+        if lazy is not None:
+            os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = lazy
 
 
 def context_length(config: Any, tokenizer: Any) -> int:

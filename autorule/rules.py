@@ -20,18 +20,20 @@ from autorule.errors import UsageError
 from autorule.files import (
     check_format,
     digest,
-    dump_yaml,
     parse_json,
-    parse_yaml,
     read_text,
+    safe_name,
     write_atomic,
 )
 from autorule.schema import Schema
+from autorule.yamls import dump_yaml, parse_yaml
 
 FORMAT = 1
 LOCAL_RULES = Path("rules")
+DEFAULT_THRESHOLD = 0.5
+MAX_RULES = 5000
 
-LIST_MARKER = re.compile(r"^\s*(?:[-*•]|\d+[.)])\s+")
+LIST_MARKER = re.compile(r"^\s*(?:[-*+\u2013\u2014•·◦▪]\s+|•|\(?\d{1,4}[.)]\s+)")
 _FILLER_WORDS = re.compile(
     r"an?|the|reply|response|assistant|should|must|its?|is|does|that|to|of|in|on|for|with|where"
 )
@@ -51,8 +53,13 @@ class Rule(Schema):
     text: Text
     weight: PositiveFloat = 1.0
     threshold: Annotated[float, Field(gt=0, lt=1)] | None = None
+    pass_rate: Annotated[float, Field(ge=0, le=1)] | None = None
     check: Check | None = None
     pairs: tuple[str, ...] = ()
+
+    @property
+    def passes_above(self) -> float:
+        return self.threshold or DEFAULT_THRESHOLD
 
     @model_validator(mode="before")
     @classmethod
@@ -75,6 +82,29 @@ class Provenance(Schema):
     note: str | None = None
 
 
+class DroppedRule(Schema):
+    id: str
+    text: str
+    reason: str
+    detail: str
+
+
+class SelectionRecord(Schema):
+    """How `autorule select` made a version from its parent."""
+
+    judge: str | None = None
+    judge_settings: str | None = None
+    dataset: str
+    dataset_revision: str
+    pairs: int
+    seed: int
+    # The stretch of the seeded prompt hash that was fitted on, which an audit must avoid.
+    positions: tuple[float, float]
+    strict: bool
+    suggested_alpha: float | None = None
+    dropped: tuple[DroppedRule, ...] = ()
+
+
 class RuleSet(Schema):
     """A frozen list of rules, with where they came from."""
 
@@ -83,6 +113,7 @@ class RuleSet(Schema):
     version: PositiveInt = 1
     parent: str | None = None
     provenance: Provenance = Provenance()
+    selection: SelectionRecord | None = None
     rules: tuple[Rule, ...]
 
     @model_validator(mode="after")
@@ -99,6 +130,10 @@ class RuleSet(Schema):
         """Covers all that can change a score, and nothing else."""
         return digest([rule.changed("pairs") for rule in self.rules])
 
+    @property
+    def needs_judge(self) -> bool:
+        return any(rule.check is None for rule in self.rules)
+
     @classmethod
     def load(cls, source: str | Path) -> "RuleSet":
         """Read a YAML rule file, a JSON list or a text file, or the latest version of a name."""
@@ -111,12 +146,16 @@ class RuleSet(Schema):
             values = parse_json(text, str(path))
         else:
             lines = [line for line in text.splitlines() if not line.lstrip().startswith("#")]
-            values = [LIST_MARKER.sub("", line) for line in lines if line.strip()]
+            values = [line for line in lines if line.strip()]
         if isinstance(values, list):
             values = {"rules": values}
         if not isinstance(values, dict):
             raise UsageError(f"{path} must hold a list of rules, or a mapping with a `rules` key.")
         check_format(values.get("format", FORMAT), FORMAT, path)
+        if isinstance(listed := values.get("rules"), list):
+            if len(listed) > MAX_RULES:
+                raise UsageError(f"{path} holds over {MAX_RULES:,} rules, the limit. Prune it.")
+            values["rules"] = [LIST_MARKER.sub("", r) if isinstance(r, str) else r for r in listed]
         return cls.parse({"name": path.stem, **values}, str(path))
 
     def save(self, path: str | Path) -> None:
@@ -165,14 +204,15 @@ def known_files() -> list[Path]:
 
 def publish(rule_set: RuleSet) -> Path:
     """Write the next version under `./rules/NAME`, unless the latest holds the same rules."""
-    folder = LOCAL_RULES / rule_set.name
+    folder = LOCAL_RULES / safe_name(rule_set.name)
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         previous = latest(folder)
-        parent = RuleSet.load(previous).hash if previous else None
-        if previous and parent == rule_set.hash:
+        previous_hash = RuleSet.load(previous).hash if previous else None
+        if previous and previous_hash == rule_set.hash:
             return previous
-        version = max(versions(folder), default=0) + 1
+        version = max(max(versions(folder), default=0) + 1, rule_set.version)
+        parent = rule_set.parent or previous_hash
         path = folder / f"v{version}.yaml"
         rule_set.model_copy(update={"version": version, "parent": parent}).save(path)
         return path

@@ -1,6 +1,7 @@
 """The run directory: where each file lives, and which stages are finished."""
 
 import json
+import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,22 +10,18 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from autorule.config import Config, ModelConfig
-from autorule.console import is_main_process
+from autorule.console import is_main_process, process_count
 from autorule.errors import UsageError
-from autorule.files import (
-    check_format,
-    digest,
-    dump_yaml,
-    parse_json,
-    read_text,
-    write_atomic,
-    write_json,
-)
+from autorule.files import digest, read_versioned, write_atomic, write_json
+from autorule.locking import exclusive
+from autorule.yamls import dump_yaml
 
 FORMAT = 1
+WHOLE_CHECKPOINT = "autorule.json"  # Written once every rank has finished saving.
+
+# What may differ, with --accept-changes, between a checkpoint and the run that resumes from it.
+_ACCEPTABLE = re.compile(r"(settings|models|inputs)\.(rules|reward|rm|judge|second_judge)")
 
 _LIBRARIES = ("autorule", "torch", "transformers", "trl", "peft", "accelerate", "datasets")
 
@@ -37,6 +34,19 @@ class Recipe:
     inputs: Mapping[str, str | None]
     models: Mapping[str, str | None]
     seed: int
+
+    def extended(
+        self,
+        settings: Mapping[str, Any],
+        inputs: Mapping[str, str | None],
+        models: Mapping[str, str | None] | None = None,
+    ) -> "Recipe":
+        return Recipe(
+            {**self.settings, **settings},
+            {**self.inputs, **inputs},
+            {**self.models, **(models or {})},
+            self.seed,
+        )
 
     def as_json(self) -> dict[str, Any]:
         return json.loads(json.dumps(vars(self)))
@@ -58,6 +68,7 @@ class StageFolder:
         self.metrics = path / "metrics.json"
         self._marker = path / "stage.json"
         self._attempt = path / "started.json"
+        self._accepted: list[str] = []
 
     @property
     def finished(self) -> bool:
@@ -65,56 +76,71 @@ class StageFolder:
 
     @property
     def last_checkpoint(self) -> Path | None:
-        """The newest whole one. The trainer writes its state file last."""
-        whole = [state.parent for state in self.checkpoints.glob("checkpoint-*/trainer_state.json")]
+        """The newest whole one."""
+        whole = [file.parent for file in self.checkpoints.glob(f"checkpoint-*/{WHOLE_CHECKPOINT}")]
         return max(whole, key=lambda path: int(path.name.rpartition("-")[2]), default=None)
 
     def record(self) -> dict[str, Any]:
-        return _read_record(self._marker)
+        return read_versioned(self._marker, FORMAT)
 
-    def needs_running(self, recipe: Recipe) -> bool:
+    def needs_running(self, recipe: Recipe, *, accept_changes: bool = False) -> bool:
         """False if it finished with this recipe. Refuses to mix work from two recipes."""
+        afresh = f"Choose another --out, or delete {self.path} to run this stage again."
         if self.finished:
-            self._require_same(self.record(), recipe, "was made")
+            if changes := _changes(self.record(), recipe):
+                raise _refusal(f"{self.path} was made", changes, afresh)
             return False
-        if self._attempt.exists() and self.last_checkpoint:
-            self._require_same(_read_record(self._attempt), recipe, "has checkpoints made")
+        if self._attempt.exists() and (checkpoint := self.last_checkpoint):
+            attempt = read_versioned(self._attempt, FORMAT)
+            changes = _changes(attempt, recipe)
+            acceptable = all(map(_ACCEPTABLE.match, changes))
+            if changes and not (accept_changes and acceptable):
+                go_on = "To resume with the new reward, pass --accept-changes. " * acceptable
+                raise _refusal(f"{self.path} has checkpoints made", changes, go_on + afresh)
+            new = [f"after {checkpoint.name}, {change}" for change in changes.values()]
+            self._accepted = attempt.get("accepted_changes", []) + new
         return True
+
+    def differs(self, recipe: Recipe) -> bool:
+        return self.finished and bool(_changes(self.record(), recipe))
 
     def start(self, recipe: Recipe) -> None:
         self._started = time.monotonic()
         if is_main_process():
-            write_json(self._attempt, {"format": FORMAT, **recipe.as_json()})
+            write_json(self._attempt, self._describe(recipe))
 
     def finish(self, recipe: Recipe, counts: dict[str, int]) -> None:
         if not is_main_process():
             return
         record = {
-            "format": FORMAT,
-            "hash": recipe.hash,
-            **recipe.as_json(),
+            **self._describe(recipe),
             "libraries": {name: metadata.version(name) for name in _LIBRARIES},
             "counts": counts,
+            "processes": process_count(),
             "seconds": round(time.monotonic() - self._started, 1),
         }
         write_json(self._marker, record)
         self._attempt.unlink()
 
-    def _require_same(self, record: dict[str, Any], recipe: Recipe, state: str) -> None:
-        wanted = recipe.as_json()
-        before = _flatten({key: record.get(key) for key in wanted})
-        after = _flatten(wanted)
-        changes = [
-            f"  {key.removeprefix('settings.')}: "
-            f"{before.get(key, 'default')} -> {after.get(key, 'default')}"
-            for key in sorted(before.keys() | after.keys())
-            if before.get(key) != after.get(key)
-        ]
-        if changes:
-            fix = f"Choose another --out, or delete {self.path} to run this stage again."
-            raise UsageError(
-                "\n".join([f"{self.path} {state} with other settings:", *changes, fix])
-            )
+    def _describe(self, recipe: Recipe) -> dict[str, Any]:
+        accepted = {"accepted_changes": self._accepted} if self._accepted else {}
+        return {"format": FORMAT, "hash": recipe.hash, **recipe.as_json(), **accepted}
+
+
+def _changes(record: dict[str, Any], recipe: Recipe) -> dict[str, str]:
+    wanted = recipe.as_json()
+    before, after = _flatten({key: record.get(key) for key in wanted}), _flatten(wanted)
+    return {
+        key: f"{key.removeprefix('settings.')}: "
+        f"{before.get(key, 'default')} -> {after.get(key, 'default')}"
+        for key in sorted(before.keys() | after.keys())
+        if before.get(key) != after.get(key)
+    }
+
+
+def _refusal(subject: str, changes: dict[str, str], fix: str) -> UsageError:
+    lines = [f"  {change}" for change in changes.values()]
+    return UsageError("\n".join([f"{subject} with other settings:", *lines, fix]))
 
 
 class Run:
@@ -122,12 +148,24 @@ class Run:
         self.path = Path(path).expanduser()
         self.config = self.path / "config.yaml"
         self.extracted_rules = self.path / "extract" / "rules.yaml"
+        self.selected_rules = self.path / "select" / "rules.yaml"
+        self.audit_verdicts = self.path / "audit" / "verdicts.jsonl"
         self.pinned_rules = self.path / "grpo" / "rules.yaml"
+        self.warnings = self.path / "grpo" / "warnings.jsonl"
+        self.samples = self.path / "grpo" / "samples"
         self.calibration = self.path / "rm" / "calibration.json"
         self.eval_outputs = self.path / "eval" / "outputs.jsonl"
 
     def stage(self, name: str) -> StageFolder:
         return StageFolder(self.path / name)
+
+    def refinement_round(self, number: int) -> Path:
+        return self.path / "select" / f"round-{number}"
+
+    def latest_rules(self) -> Path | None:
+        """The last rule file that a finished stage made here."""
+        made = {"select": self.selected_rules, "extract": self.extracted_rules}
+        return next((file for name, file in made.items() if self.stage(name).finished), None)
 
     def starting_policy(self, config: Config) -> ModelConfig:
         """What GRPO starts from: this run's SFT model, or else the policy that is named."""
@@ -142,24 +180,19 @@ class Run:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep a second command out. The system frees the lock when its holder dies."""
+        """Keep a second command out."""
         if not is_main_process():
             yield
             return
         if self.path.is_file():
             raise UsageError(f"{self.path} is a file. Give --out a directory.")
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            held = FileLock(self.path / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise UsageError(
-                f"Another command is writing to {self.path}. Wait for it, or choose another --out."
-            ) from None
-        with held:
+        with exclusive(self.path):
             yield
 
 
-def load_config(file: str | Path | None, overrides: Mapping[str, Any]) -> Config:
+def load_config(
+    file: str | Path | None, overrides: Mapping[str, Any], for_gpu: bool = False
+) -> Config:
     """Like `Config.load`, but a run's own config refers to that run, wherever it has moved."""
     own: dict[str, Any] = {}
     run = Run(Path(file or "").parent)
@@ -167,13 +200,7 @@ def load_config(file: str | Path | None, overrides: Mapping[str, Any]) -> Config
         own["out"] = run.path
         if run.stage("grpo").finished:
             own["rules"] = run.pinned_rules
-    return Config.load(file, {**own, **overrides})
-
-
-def _read_record(path: Path) -> dict[str, Any]:
-    record = parse_json(read_text(path), str(path))
-    check_format(record.get("format"), FORMAT, path)
-    return record
+    return Config.load(file, {**own, **overrides}, for_gpu)
 
 
 def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

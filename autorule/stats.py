@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+_DRAWS = 2000
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -31,6 +33,40 @@ def mean(values: Sequence[float], seed: int = 0) -> Estimate:
     """The mean of independent values, with a percentile bootstrap interval."""
     sample = np.asarray(values, dtype=float)
     rng = np.random.default_rng(seed)
-    means = [rng.choice(sample, len(sample)).mean() for _ in range(2000)]
+    means = [rng.choice(sample, len(sample)).mean() for _ in range(_DRAWS)]
     low, high = np.quantile(means, [0.025, 0.975])
     return Estimate(float(sample.mean()), float(low), float(high), len(sample))
+
+
+def over_prompts(values: np.ndarray, prompts: np.ndarray, lowest: float = 0.0) -> Estimate | None:
+    """The mean of values from `lowest` to 1, leaving out NaN. `prompts` numbers each one's prompt.
+
+    The interval is a Bayesian bootstrap that reweights whole prompts. Half a prompt is added at
+    each end of the range, so that five agreeing pairs do not give "100% to 100%". For independent
+    0s and 1s this is Jeffreys' interval.
+    """
+    known = ~np.isnan(values)
+    if not known.any():
+        return None
+    values = values[known]
+    weights, ends = prompt_weights(prompts[known])
+    means = (weights @ values + ends @ [lowest, 1.0]) / (weights.sum(axis=1) + ends.sum(axis=1))
+    return from_draws(float(values.mean()), means, len(values))
+
+
+def prompt_weights(prompts: np.ndarray, draws: int = _DRAWS) -> tuple[np.ndarray, np.ndarray]:
+    """For each bootstrap draw, a weight for every row, and for the two added half prompts."""
+    distinct, index = np.unique(prompts, return_inverse=True)
+    rng = np.random.default_rng(0)
+    weights = rng.exponential(size=(draws, len(distinct)))[:, index]
+    return weights, rng.gamma(0.5, size=(draws, 2)) * len(prompts) / len(distinct)
+
+
+def from_draws(value: float, draws: np.ndarray, n: int) -> Estimate:
+    low, high = np.quantile(draws, [0.025, 0.975])
+    return Estimate(value, min(value, float(low)), max(value, float(high)), n)
+
+
+def wins(margins: np.ndarray) -> np.ndarray:
+    """1 for a positive margin, a half for a tie, 0 for a negative one. NaN stays NaN."""
+    return (np.sign(margins.round(9)) + 1) / 2  # Sums of weights in another order can differ.

@@ -33,36 +33,38 @@ on_cpu:
       lr_scheduler_type: constant
       beta: 0.001
       save_steps: 5
+  select: {strict: false}
+  audit: {probe_prompts: 0}
   eval: {prompts: 8, max_tokens: 64}
 
 # Apache-licensed models with no gate, sized for one 80 GB GPU with the judge in the same process.
-# Batch sizes are for each GPU. These settings have not been run on a GPU.
+# These settings have not been run on a GPU.
 on_gpu:
   policy:
     model: Qwen/Qwen3-4B-Instruct-2507
   sft:
+    batch_size: 64
     lora: {rank: 16, alpha: 32}
     trainer:
       num_train_epochs: 1
       per_device_train_batch_size: 8
-      gradient_accumulation_steps: 8
       learning_rate: 1e-4
       warmup_steps: 0.05
   rm:
     base: Skywork/Skywork-Reward-V2-Qwen3-1.7B
+    batch_size: 64
     lora: {rank: 16, alpha: 32}
     trainer:
       num_train_epochs: 1
       per_device_train_batch_size: 8
-      gradient_accumulation_steps: 8
       learning_rate: 5e-5
       warmup_steps: 0.1
   grpo:
+    batch_size: 64
     lora: {rank: 16, alpha: 32}
     trainer:
       max_steps: 500
       per_device_train_batch_size: 8
-      gradient_accumulation_steps: 8
       num_generations: 8
       max_completion_length: 1024
       learning_rate: 1e-5
@@ -70,4 +72,5 @@ on_gpu:
       warmup_steps: 0.03
       beta: 0.001
       save_steps: 25
+    monitor: {every: 25}
   eval: {prompts: 200, max_tokens: 1024}

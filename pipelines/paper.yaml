@@ -1,5 +1,5 @@
-# The models and settings of AutoRule (Wang and Xiong, arXiv 2506.15651), for a node of eight GPUs:
-# four train and four serve the judge. docs/training.md has the commands. It has not been run.
+# The models and settings of AutoRule (Wang and Xiong, arXiv 2506.15651), for a node of eight GPUs.
+# docs/scaling.md has the commands. It has not been run.
 format: 1
 
 data:
@@ -23,20 +23,23 @@ extract:
   max_rules: 50
 
 sft:
+  batch_size: 256
   trainer:
     num_train_epochs: 2
     per_device_train_batch_size: 8
-    gradient_accumulation_steps: 8  # 256 across four GPUs
     learning_rate: 5e-6
     warmup_steps: 0.05
 
 rm:  # With no base, it starts from the SFT model.
+  batch_size: 256
   trainer:
     num_train_epochs: 1
     per_device_train_batch_size: 8
-    gradient_accumulation_steps: 8  # 256 across four GPUs
     learning_rate: 5e-6
     warmup_steps: 0.1
+
+select:
+  enabled: false  # The paper trains on every merged rule.
 
 reward:
   alpha: 10
@@ -44,13 +47,14 @@ reward:
   floor: null
 
 grpo:
+  batch_size: 128
+  monitor: {every: 16}  # Once a rollout.
   max_prompt_tokens: 1024
   trainer:
     num_train_epochs: 1
     generation_batch_size: 2048  # 1,024 prompts x 2 samples
     num_generations: 2
     per_device_train_batch_size: 8
-    gradient_accumulation_steps: 4  # 128 across four GPUs
     max_completion_length: 1024
     temperature: 1.0
     learning_rate: 5e-7

@@ -38,6 +38,12 @@ rm:
     per_device_train_batch_size: 8
     learning_rate: 2e-5
 
+# Some fifty pairs prove little, so only rules that are clearly useless are dropped.
+select:
+  strict: false
+audit:
+  probe_prompts: 0
+
 reward:
   # Without the floor, the policy learns that being polite can replace an answer.
   floor: 0.3

@@ -111,7 +111,7 @@ def reasoning_teacher(body):
 
 def meets(question):
     """A rule is met if the reply holds the rule's last word."""
-    rule = re.search(r"(?:Rule:|this rule true of the reply\?)\n(.*)", question)[1]
+    rule = re.search(r"(?:Rule:|this rule true of the reply\?)\n([^<\n]*)", question)[1]
     return rule.split()[-1].strip(".") in between(question, "reply")
 
 

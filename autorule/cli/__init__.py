@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from autorule.cli import rules, score, serve, stages
+from autorule.cli import audit, data, rules, score, serve, stages
 from autorule.console import printable
 from autorule.errors import AutoRuleError
 
@@ -20,11 +20,15 @@ for command in (
     stages.run,
     stages.init,
     stages.extract,
+    audit.audit,
+    audit.select,
     stages.train,
+    stages.prefetch,
     score.score,
     score.compare_layouts,
 ):
     app.command()(command)
+app.add_typer(data.app, name="data")
 app.add_typer(rules.app, name="rules")
 app.add_typer(serve.app, name="serve")
 
@@ -56,7 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="autorule")
     except AutoRuleError as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        print(f"Error: {printable(str(error))}", file=sys.stderr, flush=True)
         sys.exit(error.exit_code)
     except OSError as error:
         place = f" ({error.filename})" if error.filename else ""

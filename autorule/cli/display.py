@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from autorule.console import printable
-from autorule.files import read_jsonl, read_text
+from autorule.files import read_json, read_jsonl
 from autorule.rules import RuleSet
 from autorule.run import Run
 from autorule.stats import Estimate
@@ -46,13 +46,13 @@ def print_rules(path: Path) -> None:
 
 def print_outcome(run: Run) -> None:
     _print_examples(run)
-    policies = json.loads(read_text(run.stage("eval").metrics))["policies"]
+    policies = read_json(run.stage("eval").metrics)["policies"]
     sides = policies["before"], policies["after"]
     rows = [
-        [rule.text, *(_percent(side["pass_rates"][rule.id]) for side in sides)]
+        [rule.text, *(percent(side["pass_rates"][rule.id]) for side in sides)]
         for rule in RuleSet.load(run.pinned_rules).rules
     ]
-    rows.append(["Mean", *(_percent(side["rule_mean"]) for side in sides)])
+    rows.append(["Mean", *(percent(side["rule_mean"]) for side in sides)])
     prompts = run.stage("eval").record()["counts"]["prompts"]
     print(
         f"\nPass rates by the training judge on {prompts} held-out prompts, with 95% intervals:\n"
@@ -60,25 +60,25 @@ def print_outcome(run: Run) -> None:
     print_table(["Rule", "Before GRPO", "After GRPO"], rows)
     print()
     rm = run.stage("rm")
-    if rm.finished and (accuracy := json.loads(read_text(rm.metrics))["accuracy"]):
-        print(f"Reward model accuracy on {accuracy['n']} held-out pairs: {_percent(accuracy)}")
+    if rm.finished and (accuracy := read_json(rm.metrics)["accuracy"]):
+        print(f"Reward model accuracy on {accuracy['n']} held-out pairs: {percent(accuracy)}")
     print(f"The trained policy is in {run.stage('grpo').model}")
 
 
 def _print_examples(run: Run) -> None:
     by_prompt: dict[str, list[dict[str, Any]]] = {}
-    for _, row in read_jsonl(run.eval_outputs):
+    for row in read_jsonl(run.eval_outputs):
         by_prompt.setdefault(json.dumps(row["prompt"]), []).append(row)
     for rows in list(by_prompt.values())[:_EXAMPLES]:
-        print(f"\nPrompt: {_one_line(rows[0]['prompt'][-1]['content'])}")
+        print(f"\nPrompt: {one_line(rows[0]['prompt'][-1]['content'])}")
         for row in rows:
-            print(f"{row['policy'].capitalize() + ':':<7} {_one_line(row['response'])}")
+            print(f"{row['policy'].capitalize() + ':':<7} {one_line(row['response'])}")
 
 
-def _one_line(text: str, limit: int = 400) -> str:
+def one_line(text: str, limit: int = 400) -> str:
     line = printable(" ".join(text.split()))
     return line if len(line) <= limit else f"{line[:limit]}..."
 
 
-def _percent(estimate: dict[str, Any] | None) -> str:
+def percent(estimate: dict[str, Any] | None) -> str:
     return str(Estimate(**estimate)) if estimate else "not scored"

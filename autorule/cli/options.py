@@ -15,40 +15,51 @@ _KEYS = {
     "teacher_url": "teacher.url",
     "judge": "judge.model",
     "judge_url": "judge.url",
+    "judge_key": "judge.api_key_env",
     "policy": "policy.model",
     "reward_model": "reward_model.model",
+    "max_rules": "select.max_rules",
+    "weights": "select.weights",
+    "refine": "select.refine",
+    "columns": "data.map",
+    "skip_bad_rows": "data.skip_bad_rows",
     "rules": "rules",
     "out": "out",
 }
 
 
-def _flag(metavar: str, help: str, *names: str) -> Any:
+def flag(metavar: str, help: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=help)
 
 
-ConfigFile = Annotated[str | None, _flag("FILE", "A YAML config: a path, or a bundled name.")]
-Assignments = Annotated[list[str] | None, _flag("KEY=VALUE", "Override one setting.", "--set")]
-Dataset = Annotated[
-    str | None,
-    _flag(
-        "SOURCE", "ultrafeedback, mt-bench, helpdesk, a Hub id, or a JSONL, JSON or Parquet file."
-    ),
+ConfigFile = Annotated[str | None, flag("FILE", "A YAML config: a path, or a bundled name.")]
+Assignments = Annotated[list[str] | None, flag("KEY=VALUE", "Override one setting.", "--set")]
+SOURCES = "A file, folder or glob; - for stdin; a Hub id; or ultrafeedback, mt-bench, helpdesk."
+Dataset = Annotated[str | None, flag("SOURCE", SOURCES)]
+Columns = Annotated[
+    list[str] | None, flag("FIELD=COLUMN", "Name a column, as in chosen=better.", "--map")
 ]
-Pairs = Annotated[int | None, _flag("N", "How many training pairs the teacher studies.")]
-Teacher = Annotated[str | None, _flag("MODEL", "The model that writes the rules.")]
-TeacherUrl = Annotated[str | None, _flag("URL", "Its OpenAI base URL, ending in /v1.")]
-Judge = Annotated[str | None, _flag("MODEL", "The chat or entailment model that checks rules.")]
-JudgeUrl = Annotated[str | None, _flag("URL", "Its OpenAI base URL, ending in /v1.")]
-Policy = Annotated[str | None, _flag("MODEL", "The model to train.")]
-RewardModel = Annotated[str | None, _flag("MODEL", "A ready reward model, used as it is.")]
-Rules = Annotated[str | None, _flag("FILE", "A rule file, or a name from `autorule rules list`.")]
-Input = Annotated[str, _flag("FILE", "JSONL rows of prompt and response.", "--input")]
-Out = Annotated[str | None, _flag("DIR", "The run directory.")]
+SkipBadRows = Annotated[
+    bool | None, typer.Option("--skip-bad-rows", help="Count broken rows, and go on.")
+]
+Pairs = Annotated[int | None, flag("N", "How many training pairs the teacher studies.")]
+Teacher = Annotated[str | None, flag("MODEL", "The model that writes the rules.")]
+TeacherUrl = Annotated[str | None, flag("URL", "Its OpenAI base URL, ending in /v1.")]
+Judge = Annotated[str | None, flag("MODEL", "The chat or entailment model that checks rules.")]
+JudgeUrl = Annotated[str | None, flag("URL", "Its OpenAI base URL, ending in /v1.")]
+Policy = Annotated[str | None, flag("MODEL", "The model to train.")]
+RewardModel = Annotated[str | None, flag("MODEL", "A ready reward model, used as it is.")]
+Rules = Annotated[str | None, flag("FILE", "A rule file, or a name from `autorule rules list`.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print all of it as JSON.")]
+Input = Annotated[str, flag("FILE", "JSONL rows of prompt and response.", "--input")]
+Out = Annotated[str | None, flag("DIR", "The run directory.")]
 
 
-def settings(file: str | None, assignments: list[str] | None, **flags: Any) -> Config:
-    overrides = {_KEYS[flag]: value for flag, value in flags.items() if value is not None}
-    return load_config(file, {**parse_assignments(assignments or []), **overrides})
+def settings(
+    file: str | None, assignments: list[str] | None, for_gpu: bool = False, **flags: Any
+) -> Config:
+    overrides = {_KEYS[name]: value for name, value in flags.items() if value not in (None, [])}
+    return load_config(file, {**parse_assignments(assignments or []), **overrides}, for_gpu)
 
 
 def with_default_out(config: Config, file: str | None) -> Config:

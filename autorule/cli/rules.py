@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from autorule import rules
-from autorule.cli import display
+from autorule import rules, rules_diff
+from autorule.cli import display, options
 from autorule.console import warn
 from autorule.errors import UsageError
 
@@ -33,7 +33,7 @@ def list_rule_sets() -> None:
 @app.command()
 def show(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A rule file, or a rule set's name.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print all of it as JSON.")] = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Print a rule file."""
     if as_json:
@@ -41,3 +41,16 @@ def show(
         print(json.dumps({**rule_set.model_dump(mode="json"), "hash": rule_set.hash}, indent=2))
     else:
         display.print_rules(rules.find(file))
+
+
+@app.command()
+def diff(
+    old: Annotated[str, typer.Argument(metavar="A", help="The earlier rule file.")],
+    new: Annotated[str, typer.Argument(metavar="B", help="The later one.")],
+) -> None:
+    """Show the rules that were added, dropped, reworded and reweighted."""
+    if changes := rules_diff.diff(rules.RuleSet.load(old), rules.RuleSet.load(new)):
+        rows = [[change.kind, change.text, change.detail] for change in changes]
+        display.print_table(["Change", "Rule", "Detail"], rows)
+    else:
+        print("The rules are the same.")

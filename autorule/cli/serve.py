@@ -8,26 +8,93 @@ from autorule.cli import options
 
 app = typer.Typer(no_args_is_help=True, help="Start servers.")
 
+VllmArguments = Annotated[
+    list[str] | None, typer.Argument(metavar="[-- VLLM_ARGUMENTS]", help="Passed on to vLLM.")
+]
+Host = Annotated[str, typer.Option(help="The address to listen on.")]
+Port = Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")]
+Gpus = Annotated[str | None, options.flag("LIST", "The GPUs to use, as in 6,7.")]
+Python = Annotated[str | None, options.flag("PATH", "A Python that has vLLM, if not this one.")]
+
 
 @app.command()
 def judge(
-    vllm_arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- VLLM_ARGUMENTS]", help="Passed on to vLLM.")
-    ] = None,
+    vllm_arguments: VllmArguments = None,
     judge: options.Judge = None,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[
-        int, typer.Option(min=1, max=65535, help="TRL's own server takes 8000.")
-    ] = 8011,
-    python: Annotated[
-        str | None, typer.Option(metavar="PATH", help="A Python that has vLLM, if not this one.")
+    gpus: Gpus = None,
+    replicas: Annotated[
+        int | None, typer.Option(min=1, help="Servers, on ports in a row. Default: fill --gpus.")
     ] = None,
+    tensor_parallel: Annotated[int, typer.Option(min=1, help="GPUs for each replica.")] = 1,
+    host: Host = "127.0.0.1",
+    port: Port = 8011,
+    api_key_env: Annotated[
+        str | None, options.flag("NAME", "The environment variable that holds the key to require.")
+    ] = None,
+    python: Python = None,
     config: options.ConfigFile = None,
     assignments: options.Assignments = None,
 ) -> None:
     """Serve the judge with vLLM."""
-    settings = options.settings(config, assignments, judge=judge)
+    settings = options.settings(config, assignments, judge=judge, judge_key=api_key_env)
 
-    from autorule.serving.judge import serve
+    from autorule.serving.vllm import Placement, serve_judge
 
-    serve(settings, host, port, python, vllm_arguments or [])
+    extra = vllm_arguments or []
+    serve_judge(settings, Placement(host, port, python, extra, gpus, tensor_parallel, replicas))
+
+
+@app.command()
+def rollouts(
+    vllm_arguments: VllmArguments = None,
+    gpus: Gpus = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    python: Python = None,
+    out: options.Out = None,
+    config: options.ConfigFile = "grpo.yaml",
+    assignments: options.Assignments = None,
+) -> None:
+    """Serve a run's starting policy with vLLM, for grpo.rollouts=server. It spans all --gpus."""
+    settings = options.with_default_out(options.settings(config, assignments, out=out), config)
+
+    from autorule.serving.vllm import Placement, serve_rollouts
+
+    size = len((gpus or "").split(","))
+    serve_rollouts(settings, Placement(host, port, python, vllm_arguments or [], gpus, size))
+
+
+@app.command()
+def reward(
+    rules: options.Rules = None,
+    judge: options.Judge = None,
+    judge_url: options.JudgeUrl = None,
+    reward_model: options.RewardModel = None,
+    policy: Annotated[
+        str | None, options.flag("MODEL", "The policy, to recognise its template's system message.")
+    ] = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8012,
+    config: options.ConfigFile = None,
+    assignments: options.Assignments = None,
+) -> None:
+    """Serve the reward over HTTP. If AUTORULE_API_KEY is set, callers must send it."""
+    settings = options.settings(
+        config, assignments, rules=rules, judge=judge, judge_url=judge_url,
+        reward_model=reward_model, policy=policy,
+    )  # fmt: skip
+
+    from autorule.serving.reward import serve
+
+    serve(settings, host, port)
+
+
+@app.command()
+def wait(
+    urls: Annotated[list[str], typer.Argument(metavar="URL...")],
+    timeout: Annotated[float, typer.Option(min=0, help="Seconds.")] = 1800,
+) -> None:
+    """Wait until servers are healthy."""
+    from autorule.serving.waiting import wait_until_healthy
+
+    wait_until_healthy([url for each in urls for url in each.split(",")], timeout)

@@ -1,5 +1,6 @@
 """The commands that run stages, and `init`."""
 
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -7,8 +8,19 @@ from typing import Annotated
 import typer
 
 from autorule import hardware, resources
-from autorule.cli import display, options
-from autorule.console import is_main_process, say
+from autorule.cli import display, findings, options, plans
+from autorule.console import is_main_process, process_count, say
+from autorule.errors import UsageError
+from autorule.run import Run
+
+AcceptChanges = Annotated[
+    bool,
+    typer.Option("--accept-changes", help="Resume GRPO though its rules, judge or reward changed."),
+]
+
+ForGpu = Annotated[
+    bool, typer.Option("--for-gpu", help="Choose models as a GPU node would, though this has none.")
+]
 
 
 class TrainingStage(StrEnum):
@@ -20,18 +32,35 @@ class TrainingStage(StrEnum):
 def run(
     config: options.ConfigFile = "quickstart.yaml",
     dataset: options.Dataset = None,
+    accept_changes: AcceptChanges = False,
+    columns: options.Columns = None,
+    skip_bad_rows: options.SkipBadRows = None,
     out: options.Out = None,
     assignments: options.Assignments = None,
 ) -> None:
     """Run every stage, from pairs to a trained policy. Finished stages are skipped."""
     hardware.keep_to_one_gpu()
-    settings = options.settings(config, assignments, dataset=dataset, out=out)
+    settings = options.settings(
+        config, assignments, dataset=dataset, out=out, columns=columns, skip_bad_rows=skip_bad_rows
+    )
 
     from autorule import pipeline
 
-    finished = pipeline.run_all(options.with_default_out(settings, config), display.print_rules)
+    finished = pipeline.run_all(
+        options.with_default_out(settings, config), _show_stage, accept_changes
+    )
     if is_main_process():
         display.print_outcome(finished)
+
+
+def _show_stage(name: str, run: Run) -> None:
+    if name == "extract":
+        display.print_rules(run.extracted_rules)
+    elif name == "select":  # The audit is about to give the test figures.
+        findings.print_selection(run, run.selected_rules, with_test=False)
+    elif name == "audit":
+        findings.print_audit(run)
+    sys.stdout.flush()
 
 
 def init(directory: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
@@ -49,6 +78,11 @@ def extract(
     pairs: options.Pairs = None,
     teacher: options.Teacher = None,
     teacher_url: options.TeacherUrl = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the calls and tokens to expect, and stop.")
+    ] = False,
+    columns: options.Columns = None,
+    skip_bad_rows: options.SkipBadRows = None,
     out: options.Out = None,
     config: options.ConfigFile = None,
     assignments: options.Assignments = None,
@@ -56,35 +90,79 @@ def extract(
     """Extract rules from pairs, into DIR/extract or as the next version under ./rules."""
     settings = options.settings(
         config, assignments, dataset=dataset, pairs=pairs, teacher=teacher,
-        teacher_url=teacher_url, out=out,
+        teacher_url=teacher_url, out=out, columns=columns, skip_bad_rows=skip_bad_rows,
     )  # fmt: skip
 
     from autorule import pipeline
 
-    display.print_rules(pipeline.extract(settings))
+    if dry_run:
+        plans.print_extraction(pipeline.plan_extraction(settings))
+    else:
+        display.print_rules(pipeline.extract(settings))
 
 
 def train(
     config: options.ConfigFile = "grpo.yaml",
     stage: Annotated[TrainingStage | None, typer.Option(help="Run this stage alone.")] = None,
+    stop_after: Annotated[TrainingStage | None, typer.Option(help="Run no later stage.")] = None,
     dataset: options.Dataset = None,
     rules: options.Rules = None,
     policy: options.Policy = None,
     reward_model: options.RewardModel = None,
     judge: options.Judge = None,
     judge_url: options.JudgeUrl = None,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="Check everything and print the plan. Loads no weights."),
+    ] = False,
+    processes: Annotated[
+        int | None, typer.Option(min=1, help="With --dry-run: plan for this many GPUs.")
+    ] = None,
+    accept_changes: AcceptChanges = False,
+    columns: options.Columns = None,
+    skip_bad_rows: options.SkipBadRows = None,
     out: options.Out = None,
     assignments: options.Assignments = None,
 ) -> None:
     """Train: SFT, a reward model, then GRPO. Prints the folder of the last model."""
+    if processes and not dry_run:
+        raise UsageError(
+            "--processes is for --dry-run. To train on several, use accelerate launch."
+        )
     hardware.keep_to_one_gpu()
     settings = options.settings(
         config, assignments, dataset=dataset, rules=rules, policy=policy,
         reward_model=reward_model, judge=judge, judge_url=judge_url, out=out,
+        columns=columns, skip_bad_rows=skip_bad_rows,
     )  # fmt: skip
+    settings = options.with_default_out(settings, config)
 
     from autorule import pipeline
 
-    result = pipeline.train(options.with_default_out(settings, config), stage and stage.value)
+    if dry_run:
+        processes = processes or process_count()
+        plan = pipeline.plan_training(settings, stage and stage.value, processes)
+        if is_main_process():
+            plans.print_training(plan, processes)
+        return
+    result = pipeline.train(settings, stage and stage.value, stop_after, accept_changes)
     if is_main_process():
         print(result)
+
+
+def prefetch(
+    config: options.ConfigFile = "grpo.yaml",
+    dataset: options.Dataset = None,
+    for_gpu: ForGpu = False,
+    with_teacher: Annotated[
+        bool, typer.Option("--with-teacher", help="Also the teacher, which can be very large.")
+    ] = False,
+    assignments: options.Assignments = None,
+) -> None:
+    """Download a config's models and data, for nodes with no network."""
+    from autorule.prefetch import prefetch as download
+
+    settings = options.settings(config, assignments, for_gpu=for_gpu, dataset=dataset)
+    for identity in download(settings, for_gpu=for_gpu, with_teacher=with_teacher):
+        print(identity)
+    say("Give the nodes this HF_HOME, and set HF_HUB_OFFLINE=1 there.")

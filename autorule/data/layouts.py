@@ -1,130 +1,261 @@
-"""Turn one row, in any of TRL's layouts, into a pair or a bare prompt."""
+"""Tell a row's layout by its columns, and turn it into a pair or a bare prompt."""
 
-import os
+import json
 import re
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
-from autorule.chat import Message, Response
-from autorule.data.pairs import Example, PreferencePair, Prompt
+from autorule.chat import Message
+from autorule.data.messages import Dropped, is_transcript, to_messages, to_prompt
+from autorule.data.pairing import make_pair
+from autorule.data.pairs import Example, PreferencePair
+from autorule.data.winners import (
+    AmbiguousError,
+    WinnerColumn,
+    by_margin,
+    number,
+    plain,
+    two_readings,
+)
 from autorule.errors import UsageError
 
-_ROLES = ("system", "user", "assistant", "tool")
-_TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
+Row = dict[str, Any]
+
+PROMPTS_ONLY = "prompts only"
+
+_PROMPTS = ("prompt", "instruction", "question", "input", "query", "conversations", "context")
+_WINNERS = (
+    "winner", "label", "preference", "preferred", "preferred_text", "preferred_response", "choice",
+    "better", "best", "better_response", "better_response_id", "vote", "chosen", "selected",
+)  # fmt: skip
+_WON_AND_LOST = (
+    ("chosen", "rejected", ""),
+    ("chosen_response", "rejected_response", "TRL, standard"),
+    ("response_chosen", "response_rejected", "TRL, standard"),
+    ("chosen_messages", "rejected_messages", "LLaMA-Factory, v1"),
+    ("preferred_output", "non_preferred_output", "OpenAI DPO"),
+    ("preferred_completion", "non_preferred_completion", "OpenAI DPO"),
+)
+_REPLY = "(?:response|output|text|answer|completion|reply|option|summary|candidate|conversation)"
+_FIRST_SIDE = re.compile(rf"((?:{_REPLY}_?|model_)?)(a|0|1|left)((?:_{_REPLY})?)")
+_OTHER_SIDE = {"a": "b", "0": "1", "1": "2", "left": "right"}
+_LABEL_FIELDS = ("a_wins", "b_wins", "tie")
+
+_column = lru_cache(maxsize=4096)(plain)
 
 
-class Dropped(Exception):
-    """The row is well formed but states no preference. The message is the reason."""
+class RowReader:
+    """Reads the rows of one source. `mapping` is the user's `--map`."""
+
+    def __init__(self, mapping: Mapping[str, str]) -> None:
+        self._renames = {k: plain(v) for k, v in mapping.items() if k not in _LABEL_FIELDS}
+        self._winners = WinnerColumn(mapping)
+        self.layouts: Counter[str] = Counter()
+
+    def __call__(self, raw: Any, where: str) -> Example:
+        if not isinstance(raw, dict):
+            raise UsageError(f"{where}: expected an object with prompt, chosen and rejected.")
+        row = self._renamed(raw)
+        if not (found := self._layout(row)):
+            absent = [
+                column for column in self._renames.values() if column not in map(_column, raw)
+            ]
+            lack = (
+                f"--map names {', '.join(absent)}, which is not there"
+                if absent
+                else "no layout fits"
+            )
+            raise UsageError(
+                f"{where}: found the columns {', '.join(map(str, raw)):.300}, and {lack}. Name "
+                "them, as in --map prompt=COLUMN --map chosen=COLUMN --map rejected=COLUMN, or "
+                "with response_a, response_b and winner."
+            )
+        name, convert = found
+        self.layouts[name] += 1
+        return _with_system(convert(row, where), row.get("system", row.get("system_prompt")), where)
+
+    def rank_header(self, names: Sequence[str]) -> int:
+        row = self._renamed(dict.fromkeys(names))
+        if not (found := self._layout(row)):
+            return 0
+        return 1 if found[0] == PROMPTS_ONLY else 2 + any(name in row for name in _PROMPTS)
+
+    def finish(self) -> None:
+        self._winners.finish()
+
+    def _renamed(self, raw: Row) -> Row:
+        row = {_column(name): value for name, value in raw.items()}
+        if not all(column in row for column in self._renames.values()):
+            return {}
+        return row | {field: row[column] for field, column in self._renames.items()}
+
+    def _layout(self, row: Row) -> tuple[str, Callable[[Row, str], Example]] | None:
+        has = row.keys()
+        if not self._renames.keys() & {"response_a", "response_b", "winner"}:
+            for won, lost, name in _WON_AND_LOST:
+                if has >= {won, lost}:
+                    return name or _chosen_layout(row), partial(_won_and_lost, won, lost)
+            if has >= {"context", "response1", "response2", "overall_preference"}:
+                return "HelpSteer3", _helpsteer
+            if has >= {"prompt", "response_a", "response_b", "winner_model_a", "winner_model_b"}:
+                return "arena votes", _arena_sheet
+            if has >= {"output_1", "output_2", "preference"} and has & {"annotator", "generator_1"}:
+                return "AlpacaEval annotations", _alpaca_eval
+        if sides := _sides(tuple(has)):
+            if sides[0] == "conversation_a" and "winner" in has:
+                return "MT-Bench or arena votes", self._vote
+            if has & set(_WINNERS) or _score_columns(has, sides):
+                is_llmbar = has >= {"input", "output_1", "label"}
+                return "LLMBar" if is_llmbar else "side by side", partial(self._sheet, sides)
+        elif has & {"prompt", "instruction", "turns"} and not has & {"chosen", "rejected"}:
+            return PROMPTS_ONLY, _bare_prompt
+        return None
+
+    def _vote(self, row: Row, where: str) -> PreferencePair:
+        sides = "conversation_a", "conversation_b"
+        first_won = self._winners.first_won(row, "winner", sides, where)
+        a, b = (_until_turn(to_messages(row[s], "user", where), row.get("turn")) for s in sides)
+        return _ordered(None, a, b, first_won, where)
+
+    def _sheet(self, sides: tuple[str, str], row: Row, where: str) -> PreferencePair:
+        columns = ["winner"] if "winner" in row else [name for name in _WINNERS if name in row]
+        if len(columns) > 1:
+            raise AmbiguousError(
+                f"{where}: the winner could be in {' or '.join(columns)}. "
+                "Say which with --map winner=COLUMN."
+            )
+        if columns:
+            first_won = self._winners.first_won(row, columns[0], sides, where)
+        else:
+            a, b = (number(row[name]) for name in _score_columns(row, sides))
+            first_won = by_margin(None if a is None or b is None else a - b)
+        return _ordered(_prompt(row, where), row[sides[0]], row[sides[1]], first_won, where)
 
 
-def to_example(row: Any, where: str) -> Example:
-    if not isinstance(row, dict):
-        raise UsageError(f"{where}: expected an object with prompt, chosen and rejected.")
-    if "chosen" in row and "rejected" in row:
-        return _to_pair(row, where)
-    if set(row) & {"chosen", "rejected"} or "prompt" not in row:
-        raise UsageError(
-            f"{where}: found the columns {', '.join(map(str, row))}. Pairs need `chosen` and "
-            "`rejected`, and prompt-only data needs `prompt`. Rename them; see docs/data.md."
-        )
-    return to_prompt(row["prompt"], where)
-
-
-def to_prompt(value: Any, where: str) -> Prompt:
-    if not (prompt := _messages(value, "user", f"{where}, prompt")):
-        raise UsageError(f"{where}: the prompt has no messages. Add one, or remove the row.")
-    return prompt
-
-
-def to_response(prompt: Any, response: Any, where: str) -> Response:
-    """From a prompt and a reply, each a string or a list of messages."""
-    *earlier, reply = _continuation(response, f"{where}, response")
-    return Response(to_prompt(prompt, where) + tuple(earlier), reply["content"])
-
-
-def pair_of_conversations(chosen: Any, rejected: Any, where: str) -> PreferencePair:
-    """Two whole conversations: the prompt is the turns that they share."""
-    winner = _continuation(chosen, f"{where}, chosen")
-    loser = _continuation(rejected, f"{where}, rejected")
-    limit = min(len(winner), len(loser)) - 1
-    shared = next((turn for turn in range(limit) if winner[turn] != loser[turn]), limit)
-    while shared and winner[shared - 1]["role"] == "assistant":
-        shared -= 1
-    if not shared:
-        raise UsageError(f"{where}: chosen and rejected share no prompt. Add a `prompt` column.")
-    return _checked(PreferencePair(winner[:shared], winner[shared:], loser[shared:]))
-
-
-def _to_pair(row: dict[str, Any], where: str) -> PreferencePair:
-    _require_higher_score(row)
-    chosen, rejected, prompt = row["chosen"], row["rejected"], row.get("prompt")
-    if prompt is None and isinstance(chosen, str) and isinstance(rejected, str):
-        if not chosen.startswith("\n\nHuman:"):
-            return _pair_of_texts(chosen, rejected, where)
-        chosen, rejected = _parse_transcript(chosen), _parse_transcript(rejected)
-    winner = _continuation(chosen, f"{where}, chosen")
-    # UltraFeedback has a prompt column, and repeats the prompt inside both sides.
-    if prompt is None or winner[0]["role"] in ("system", "user"):
-        return pair_of_conversations(chosen, rejected, where)
-    loser = _continuation(rejected, f"{where}, rejected")
-    return _checked(PreferencePair(to_prompt(prompt, where), winner, loser))
-
-
-def _require_higher_score(row: dict[str, Any]) -> None:
-    chosen, rejected = row.get("score_chosen"), row.get("score_rejected")
-    if isinstance(chosen, int | float) and isinstance(rejected, int | float) and chosen <= rejected:
-        raise Dropped("tied" if chosen == rejected else "with a lower score for the chosen reply")
-
-
-def _pair_of_texts(chosen: str, rejected: str, where: str) -> PreferencePair:
-    if chosen == rejected:
-        raise Dropped("with identical replies")
-    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (text, not paths)
-    # Back up to a space, so that no word is split between the prompt and the reply.
-    cut = max(shared.rfind(" "), shared.rfind("\n"), 0) or len(shared)
-    if not shared[:cut].strip():
-        raise UsageError(f"{where}: chosen and rejected share no prompt. Add a `prompt` column.")
-    sides = {"chosen": chosen[cut:].strip(), "rejected": rejected[cut:].strip()}
-    return _to_pair({"prompt": shared[:cut].strip(), **sides}, where)
-
-
-def _parse_transcript(text: str) -> list[Message]:
-    _, *parts = _TRANSCRIPT_TURN.split(text)
-    return [
-        {"role": "user" if speaker == "Human" else "assistant", "content": content.strip()}
-        for speaker, content in zip(parts[::2], parts[1::2], strict=True)
+@lru_cache(maxsize=64)
+def _sides(columns: tuple[str, ...]) -> tuple[str, str] | None:
+    """Two columns that hold the replies, such as `response_a` and `response_b`."""
+    matches = [match for name in columns if (match := _FIRST_SIDE.fullmatch(name))]
+    found = [
+        (match[0], other)
+        for match in matches
+        if (other := match[1] + _OTHER_SIDE[match[2]] + match[3]) in columns
+        and (match[1] != "model_" or match[3])  # `model_a` alone holds a name.
     ]
+    return min(found, key=lambda pair: pair[0] != "response_a", default=None)
 
 
-def _checked(pair: PreferencePair) -> PreferencePair:
-    if pair.chosen == pair.rejected:
-        raise Dropped("with identical replies")
-    if not (pair.chosen[-1]["content"].strip() and pair.rejected[-1]["content"].strip()):
-        raise Dropped("with an empty reply")
-    return pair
+def _score_columns(columns: Collection[str], sides: tuple[str, str]) -> list[str]:
+    marks = [re.sub(rf"_?{_REPLY}_?|model_", "", side) for side in sides]
+    options = ([f"{stem}_{mark}" for mark in marks] for stem in ("score", "rating"))
+    return next((names for names in options if all(name in columns for name in names)), [])
 
 
-def _continuation(value: Any, where: str) -> tuple[Message, ...]:
-    messages = _messages(value, "assistant", where)
-    if not messages or messages[-1]["role"] != "assistant":
-        raise UsageError(f"{where}: the last message must be the assistant's. Fix that row.")
-    return messages
+def _chosen_layout(row: Row) -> str:
+    if "conversations" in row:
+        return "LLaMA-Factory, sharegpt"
+    if "instruction" in row and "prompt" not in row:
+        return "LLaMA-Factory, alpaca"
+    if "score_chosen" in row:
+        return "UltraFeedback"
+    if row.keys() >= {"chosen_model", "subset"}:
+        return "RewardBench"
+    if is_transcript(row["chosen"]):
+        return "hh-rlhf transcripts"
+    form = "conversational" if isinstance(row["chosen"], list) else "standard"
+    return f"TRL, {form}" + ("" if row.keys() & set(_PROMPTS) else ", implicit prompt")
 
 
-def _messages(value: Any, role_of_text: str, where: str) -> tuple[Message, ...]:
-    if isinstance(value, str):
-        value = [{"role": role_of_text, "content": value}]
-    if not isinstance(value, list | tuple):
-        raise UsageError(f"{where}: expected text or a list of messages, not {value!r:.60}.")
-    return tuple(_message(item, where) for item in value)
+def _prompt(row: Row, where: str) -> Any:
+    """None where there is no prompt column."""
+    name = next((name for name in (*_PROMPTS, "messages") if row.get(name) is not None), None)
+    if name is None:
+        return None
+    prompt = row[name]
+    extra = row.get("input" if name == "instruction" else "context" if name == "question" else "")
+    if isinstance(prompt, str) and isinstance(extra, str) and extra.strip():
+        prompt = f"{prompt}\n{extra}"
+    if not isinstance(history := row.get("history"), list) or not history:
+        return prompt
+    if all(isinstance(turn, list) and len(turn) == 2 for turn in history):
+        history = [message for turn in history for message in _exchange(*turn)]
+    return history + list(to_prompt(prompt, where))
 
 
-def _message(item: Any, where: str) -> Message:
-    fields = item if isinstance(item, dict) else {}
-    role, content = fields.get("role"), fields.get("content")
-    if role not in _ROLES or not isinstance(content, str):
-        raise UsageError(
-            f"{where}: a message needs a `role` ({', '.join(_ROLES)}) and text as its `content`, "
-            f"not {item!r:.80}."
-        )
-    # JSON can hold half of a surrogate pair, which tokenizers refuse.
-    return {"role": role, "content": content.encode(errors="replace").decode()}
+def _exchange(question: Any, reply: Any) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
+
+
+def _with_system(example: Example, system: Any, where: str) -> Example:
+    prompt = example.prompt if isinstance(example, PreferencePair) else example
+    if not isinstance(system, str) or not system.strip() or prompt[0]["role"] == "system":
+        return example
+    prompt = to_messages(system, "system", where) + prompt
+    return replace(example, prompt=prompt) if isinstance(example, PreferencePair) else prompt
+
+
+def _ordered(prompt: Any, a: Any, b: Any, first_won: bool, where: str) -> PreferencePair:
+    return make_pair(prompt, a, b, where) if first_won else make_pair(prompt, b, a, where)
+
+
+def _won_and_lost(won: str, lost: str, row: Row, where: str) -> PreferencePair:
+    high, low = number(row.get("score_chosen")), number(row.get("score_rejected"))
+    if high is not None and low is not None and not by_margin(high - low):
+        raise Dropped("with a lower score for the chosen reply")
+    return make_pair(_prompt(row, where), row[won], row[lost], where)
+
+
+def _helpsteer(row: Row, where: str) -> PreferencePair:
+    """A negative preference is for the first response."""
+    first_won = not by_margin(number(row["overall_preference"]))
+    return _ordered(row["context"], row["response1"], row["response2"], first_won, where)
+
+
+def _alpaca_eval(row: Row, where: str) -> PreferencePair:
+    """From 1 for the first output to 2 for the second. Its older files write a tie as 0."""
+    preference = number(row["preference"])
+    if preference == 0 and "generator_1" in row:
+        preference = 1.5
+    if preference is not None and not 1 <= preference <= 2:
+        raise two_readings(where, "preference", row["preference"])
+    first_won = by_margin(None if preference is None else 1.5 - preference)
+    return _ordered(_prompt(row, where), row["output_1"], row["output_2"], first_won, where)
+
+
+def _arena_sheet(row: Row, where: str) -> PreferencePair:
+    """Each text cell is a JSON list, with an item for each turn."""
+
+    def turns(cell: Any) -> list[Any]:
+        try:
+            items = json.loads(cell) if isinstance(cell, str) else cell
+        except (ValueError, RecursionError):
+            items = None
+        return [item or "" for item in items] if isinstance(items, list) else [cell]
+
+    def conversation(name: str) -> list[dict[str, Any]]:
+        exchanges = zip(turns(row["prompt"]), turns(row[name]), strict=False)
+        return [message for exchange in exchanges for message in _exchange(*exchange)]
+
+    a, b = number(row["winner_model_a"]), number(row["winner_model_b"])
+    first_won = by_margin(None if a is None or b is None else a - b)
+    return _ordered(None, conversation("response_a"), conversation("response_b"), first_won, where)
+
+
+def _until_turn(messages: Sequence[Message], turn: Any) -> list[Message]:
+    """MT-Bench stores both turns even where the vote was on the first."""
+    replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+    voted = replies[: int(number(turn) or len(replies))]
+    return list(messages[: voted[-1] + 1] if voted else messages)
+
+
+def _bare_prompt(row: Row, where: str) -> Example:
+    turns = row.get("turns")
+    prompt = to_prompt(
+        turns[0] if isinstance(turns, list) and turns else _prompt(row, where), where
+    )
+    if not any(message["content"].strip() for message in prompt):
+        raise Dropped("with an empty prompt")
+    return prompt

@@ -1,12 +1,13 @@
 """The paper's two data sets, with its filter and its split."""
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from autorule.chat import ChatEncoder
-from autorule.data.layouts import Dropped, pair_of_conversations
-from autorule.data.pairs import PreferencePair
+from autorule.data.messages import Dropped
+from autorule.data.pairs import Example, PreferencePair, id_of, prompt_of
+from autorule.data.scan import Scan
 from autorule.files import digest
 from autorule.models import Pretrained
 
@@ -19,31 +20,22 @@ _ULTRAFEEDBACK_TOKENS = 512
 _MT_BENCH_PAIRS_PER_QUESTION = 8
 
 
-def filter_ultrafeedback(
-    pairs: Sequence[PreferencePair], tokenizer_name: str, dropped: Counter[str]
-) -> list[PreferencePair]:
+def ultrafeedback_filter(
+    convert: Callable[[Any, str], Example], tokenizer_name: str
+) -> Callable[[Any, str], Example]:
     """Short pairs without the "confidence" lines that some of its models append to replies."""
     encoder = ChatEncoder(Pretrained(tokenizer_name).tokenizer())
-    kept = []
-    for pair in pairs:
-        if any(
-            "confidence" in side[-1]["content"].lower() for side in (pair.chosen, pair.rejected)
-        ):
-            dropped['with "confidence" in a reply'] += 1
-        elif any(len(encoder.tokens(text)) >= _ULTRAFEEDBACK_TOKENS for text in pair.texts):
-            dropped[f"with {_ULTRAFEEDBACK_TOKENS} tokens or more in a message"] += 1
-        else:
-            kept.append(pair)
-    return kept
 
+    def filtered(row: Any, where: str) -> Example:
+        if not isinstance(pair := convert(row, where), PreferencePair):
+            return pair
+        if "confidence" in f"{pair.chosen_response.text} {pair.rejected_response.text}".lower():
+            raise Dropped('with "confidence" in a reply')
+        if any(len(encoder.tokens(text)) >= _ULTRAFEEDBACK_TOKENS for text in pair.texts):
+            raise Dropped(f"with {_ULTRAFEEDBACK_TOKENS} tokens or more in a message")
+        return pair
 
-def mt_bench_pair(row: dict[str, Any], where: str) -> PreferencePair:
-    if row["winner"] not in ("model_a", "model_b"):
-        raise Dropped("tied")
-    # Both turns are stored even where the vote was on the first.
-    a, b = (row[f"conversation_{side}"][: 2 * row["turn"]] for side in "ab")
-    chosen, rejected = (a, b) if row["winner"] == "model_a" else (b, a)
-    return pair_of_conversations(chosen, rejected, where)
+    return filtered
 
 
 def is_mt_bench_test(row: dict[str, Any]) -> bool:
@@ -51,12 +43,13 @@ def is_mt_bench_test(row: dict[str, Any]) -> bool:
     return (row["question_id"] - 81) % 10 >= 5
 
 
-def cap_mt_bench(
-    pairs: Sequence[PreferencePair], seed: int, dropped: Counter[str]
-) -> list[PreferencePair]:
-    by_question = defaultdict(list)
-    for pair in sorted(pairs, key=lambda pair: digest([seed, pair.id])):
-        by_question[digest(pair.prompt[0])].append(pair)
-    kept = [pair for group in by_question.values() for pair in group[:_MT_BENCH_PAIRS_PER_QUESTION]]
-    dropped[f"past {_MT_BENCH_PAIRS_PER_QUESTION} a question"] += len(pairs) - len(kept)
-    return kept
+def cap_mt_bench(scan: Scan, seed: int, dropped: Counter[str]) -> None:
+    question = {id_of(each): digest(prompt_of(each)[0]) for each in scan.stream(scan.entries)}
+    seen: Counter[str] = Counter()
+    kept = []
+    for entry in sorted(scan.entries, key=lambda entry: digest([seed, entry.id])):
+        seen[question[entry.id]] += 1
+        if seen[question[entry.id]] <= _MT_BENCH_PAIRS_PER_QUESTION:
+            kept.append(entry)
+    dropped[f"past {_MT_BENCH_PAIRS_PER_QUESTION} a question"] += len(scan.entries) - len(kept)
+    scan.entries = kept

@@ -13,30 +13,32 @@ from autorule.llm import Generation
 Source = Literal["chain", "explanation"]
 
 
+def reason_request(teacher: Teacher, pair: PreferencePair, seed: int) -> Request:
+    # A teacher that always saw the winner first would learn to explain the position.
+    winner = random.Random(f"{seed}{pair.id}").choice("AB")
+    a, b = (pair.chosen, pair.rejected) if winner == "A" else (pair.rejected, pair.chosen)
+    chosen, rejected = pair.chosen_response.text, pair.rejected_response.text
+    messages = teacher.prompts["reason"].messages(
+        prompt=pair.prompt,
+        a=a,
+        b=b,
+        winner=winner,
+        only_in_winner=_only_in(chosen, rejected),
+        only_in_loser=_only_in(rejected, chosen),
+    )
+    return Request({"pair": pair.id, "winner": winner}, messages)
+
+
 def reason(teacher: Teacher, pairs: Sequence[PreferencePair], seed: int, file: Path) -> list[Row]:
     """Rows of `pair`, `winner`, `chain` and `explanation`."""
-
-    def request(pair: PreferencePair) -> Request:
-        # A teacher that always saw the winner first would learn to explain the position.
-        winner = random.Random(f"{seed}{pair.id}").choice("AB")
-        a, b = (pair.chosen, pair.rejected) if winner == "A" else (pair.rejected, pair.chosen)
-        chosen, rejected = pair.chosen_response.text, pair.rejected_response.text
-        messages = teacher.prompts["reason"].messages(
-            prompt=pair.prompt,
-            a=a,
-            b=b,
-            winner=winner,
-            only_in_winner=_only_in(chosen, rejected),
-            only_in_loser=_only_in(rejected, chosen),
-        )
-        return Request({"pair": pair.id, "winner": winner}, messages)
 
     def read(_: Request, answer: Generation) -> Row:
         if not answer.text:
             raise parsing.UnreadableError("the answer is empty")
         return {"chain": answer.reasoning, "explanation": answer.text}
 
-    return [row for row in teacher.ask("reason", list(map(request, pairs)), read, file) if row]
+    requests = [reason_request(teacher, pair, seed) for pair in pairs]
+    return [row for row in teacher.ask("reason", requests, read, file) if row]
 
 
 def extract(teacher: Teacher, chains: Sequence[Row], source: Source, file: Path) -> list[Row]:

@@ -1,24 +1,29 @@
 """The extract stage: sample training pairs, run the three steps, write the rule file."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from autorule.config import Config
 from autorule.console import process_count, say, warn
 from autorule.data import PreferencePair, Splits
 from autorule.errors import AutoRuleError, UsageError
-from autorule.extraction import candidates
+from autorule.extraction import candidates, planning
 from autorule.extraction.merge import Candidate, merge
 from autorule.extraction.parsing import is_copied
 from autorule.extraction.teacher import Row, Teacher
 from autorule.files import digest
 from autorule.rules import Provenance, Rule, RuleSet, rule_id
-from autorule.run import Recipe, Run
+from autorule.run import Recipe
+
+
+class NoRulesError(AutoRuleError):
+    """The teacher answered, and nothing in its answers made a rule."""
 
 
 class Extraction:
-    def __init__(self, config: Config, splits: Splits, run: Run) -> None:
-        self._config, self._splits, self._run = config, splits, run
+    def __init__(self, config: Config, splits: Splits, folder: Path) -> None:
+        self._config, self._splits, self._folder = config, splits, folder
         self._pairs = {pair.id: pair for pair in _sample(splits, config)}
         self._teacher = Teacher(config)
         # A small teacher says much that is noise, and seldom says the same noise twice.
@@ -39,9 +44,18 @@ class Extraction:
             seed=config.seed,
         )
 
+    def plan(self) -> list[planning.Step]:
+        self._teacher.introduce()
+        return planning.expect(self._teacher, list(self._pairs.values()), self._config)
+
     def execute(self) -> dict[str, int]:
-        settings, teacher = self._config.extract, self._teacher
-        folder = self._run.stage("extract").path
+        try:
+            return {**self._extract(), **self._teacher.used}
+        finally:  # Calls cost money whether or not they led to rules.
+            self._teacher.report_use()
+
+    def _extract(self) -> dict[str, int]:
+        settings, teacher, folder = self._config.extract, self._teacher, self._folder
         if process_count() > 1:
             raise UsageError(
                 "Extraction runs in one process. Run `autorule extract` with the same config and "
@@ -70,7 +84,7 @@ class Extraction:
             f"pair's words, {rare} found in fewer than {self._min_support} pairs."
         )
         if not kept:
-            raise AutoRuleError(
+            raise NoRulesError(
                 f"No rules were found. {tally}\nUse more --pairs or a stronger --teacher. "
                 f"Its answers are in {folder}."
             )
@@ -80,7 +94,7 @@ class Extraction:
                 f"merging left {len(kept)} rules, above extract.max_rules ({settings.max_rules}). "
                 "All are kept. Prune the file, or use a stronger --teacher."
             )
-        self._rule_set(kept, rows).save(self._run.extracted_rules)
+        self._rule_set(kept, rows).save(folder / "rules.yaml")
         counts = {"pairs": len(pairs), "candidates": len(found), "rules": len(kept)}
         return {**counts, "dropped_copied": copied, "dropped_rare": rare, **teacher.failures}
 
@@ -119,14 +133,9 @@ class Extraction:
         )
 
 
-def _sample(splits: Splits, config: Config) -> list[PreferencePair]:
-    """In hash order, so that a larger sample holds the smaller one."""
+def _sample(splits: Splits, config: Config) -> Sequence[PreferencePair]:
     limit = config.extract.max_pair_chars
-    if not splits.train.pairs:
-        raise UsageError(
-            f"{splits.name} has prompts only. Extraction needs chosen and rejected replies."
-        )
-    pairs = [p for p in splits.train.pairs if limit is None or sum(map(len, p.texts)) <= limit]
-    if not pairs:
+    splits.require_pairs("Extraction")
+    if not (sample := splits.train.sample(config.extract.pairs, config.seed, limit)):
         raise UsageError(f"No training pair fits extract.max_pair_chars ({limit}). Raise it.")
-    return sorted(pairs, key=lambda pair: digest([config.seed, pair.id]))[: config.extract.pairs]
+    return sample.pairs

@@ -34,6 +34,11 @@ class Request:
     messages: list[Message]
 
 
+def local_teacher(config: Config, for_gpu: bool = False) -> Pretrained:
+    default = GPU_TEACHER if for_gpu or config.hardware().device == "cuda" else CPU_TEACHER
+    return Pretrained(config.teacher.model or default, config.teacher.revision)
+
+
 class Teacher:
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -42,8 +47,7 @@ class Teacher:
         if settings.url:
             self._origin = Endpoint(settings, "teacher")
         else:
-            default = GPU_TEACHER if config.hardware().device == "cuda" else CPU_TEACHER
-            self._origin = Pretrained(settings.model or default, settings.revision)
+            self._origin = local_teacher(config)
         self.identity = self._origin.identity
         self.style = _style_for(self.identity) if settings.prompts == "auto" else settings.prompts
         self.prompts = {
@@ -56,6 +60,7 @@ class Teacher:
             config.seed,
         )
         self.failures: Counter[str] = Counter()
+        self.used = Counter(calls=0, prompt_tokens=0, output_tokens=0)
 
     def introduce(self) -> None:
         settings = self._config.teacher
@@ -69,6 +74,12 @@ class Teacher:
                 "For real work, name a reasoning model with --teacher and --teacher-url."
             )
 
+    def report_use(self) -> None:
+        calls, read, written = self.used.values()
+        tokens = f"{read:,} prompt and {written:,} output tokens" if read else "no count of tokens"
+        if calls:
+            say(f"The teacher took {calls:,} calls, and reported {tokens}.")
+
     def ask(
         self,
         step: str,
@@ -81,8 +92,9 @@ class Teacher:
         keys = [digest([call, request.about, request.messages]) for request in requests]
         rows = {row["key"]: row for row in recover_jsonl(journal)}
         errors: dict[int, str] = {}
-        # A greedy teacher would only repeat an answer that could not be read.
-        for attempt in range(_TRIES if self.sampling.temperature else 1):
+        # A greedy model in this process would only repeat an answer that could not be read.
+        may_differ = self.sampling.temperature or isinstance(self._origin, Endpoint)
+        for attempt in range(_TRIES if may_differ else 1):
             waiting = defaultdict(list)  # Equal questions are asked once.
             for index, request in enumerate(requests):
                 if keys[index] not in rows:
@@ -96,6 +108,8 @@ class Teacher:
             answered = False
             for position, answer in progress(answers, step, len(groups)):
                 answered |= answer.error is None
+                read_tokens, written = answer.tokens
+                self.used.update(calls=1, prompt_tokens=read_tokens, output_tokens=written)
                 for index in groups[position]:
                     try:
                         row = {**requests[index].about, **read(requests[index], _whole(answer))}

@@ -1,6 +1,7 @@
 """Any other OpenAI-compatible server as the judge, through chat completions."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from autorule.chat import CUT_MARK, Message, Response, cut_middle, share_budget
@@ -8,7 +9,9 @@ from autorule.config import JudgeConfig
 from autorule.errors import RequestError
 from autorule.judge.question import Question, read_labels
 from autorule.judge.verdicts import Cell, Verdicts
-from autorule.llm.endpoint import MALFORMED, Endpoint
+from autorule.llm.endpoint import Endpoint
+from autorule.llm.replies import MALFORMED
+from autorule.llm.served import ChatClient
 from autorule.prompts import quoted
 from autorule.rules import Rule
 
@@ -20,9 +23,11 @@ class ChatJudge:
     def __init__(self, endpoint: Endpoint, config: JudgeConfig) -> None:
         self._endpoint, self._config = endpoint, config
         self._question = Question(config)
-        self._has_logprobs = True  # Until the server refuses them.
+        self._client = ChatClient(endpoint)
 
-    def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
+    def judge(
+        self, responses: Sequence[Response], rules: Sequence[Rule], temperature: float = 0
+    ) -> Verdicts:
         whole = [Question.material(response) for response in responses]
         fitted = [self._fit(*material) for material in whole]
         questions = [
@@ -30,7 +35,8 @@ class ChatJudge:
             for material in fitted
             for rule in rules
         ]
-        flat = [cell for _, cell in sorted(self._endpoint.each(self._ask, questions))]
+        ask = partial(self._ask, temperature=temperature)
+        flat = [cell for _, cell in sorted(self._endpoint.each(ask, questions))]
         cells = [flat[start : start + len(rules)] for start in range(0, len(flat), len(rules))]
         return Verdicts(rules, cells, [a != b for a, b in zip(whole, fitted, strict=True)])
 
@@ -39,18 +45,17 @@ class ChatJudge:
         limits = share_budget(len(conversation), len(reply), budget)
         return _shortened(conversation, limits[0]), _shortened(reply, limits[1])
 
-    def _ask(self, question: tuple[tuple[str, str], list[Message]]) -> Cell:
+    def _ask(self, question: tuple[tuple[str, str], list[Message]], temperature: float) -> Cell:
         material, messages = question
-        options = {"logprobs": True, "top_logprobs": 20} if self._has_logprobs else {}
+        options = {
+            "max_tokens": 4,
+            "temperature": temperature,
+            "logprobs": True,
+            "top_logprobs": 20,
+        }
         try:
-            reply = self._endpoint.chat(
-                messages, affinity=material, max_tokens=4, temperature=0, **options
-            )
-            return self._read(reply["choices"][0])
+            return self._read(self._client.complete(messages, material, **options)["choices"][0])
         except RequestError as error:
-            if options and "logprob" in str(error).lower():
-                self._has_logprobs = False
-                return self._ask(question)
             return str(error)
         except MALFORMED:
             return "the server's reply is not a chat completion"

@@ -22,6 +22,7 @@ class RuleJudge:
     fingerprint: str = ""  # Of all that can change a verdict, but for the conversation and rule.
     cache: VerdictCache | None = None
     is_remote: bool = False
+    is_generative: bool = False  # A chat model, not an entailment one.
 
     def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
         conversations = [digest(response.messages) for response in responses]

@@ -24,17 +24,23 @@ _MIN_WINDOW = 8
 _SPARE_TOKENS = 8  # A window's edges can tokenize longer once they stand inside the frame.
 
 
+def entailment_label(source: Pretrained) -> int:
+    for key, name in source.config().id2label.items():
+        if name.lower().startswith("entail"):
+            return key
+    raise UsageError(
+        f"{source.name} is a classifier with no entailment label, so it cannot be the judge. "
+        "Name an entailment model or a chat model."
+    )
+
+
 class EntailmentJudge:
     def __init__(self, source: Pretrained, config: JudgeConfig, hardware: Hardware) -> None:
-        labels = {key: name.lower() for key, name in source.config().id2label.items()}
-        entailment = [key for key, name in labels.items() if name.startswith("entail")]
-        if not entailment:
-            raise UsageError(
-                f"{source.name} is a classifier with no entailment label, so it cannot be the "
-                "judge. Name an entailment model or a chat model."
-            )
-        self._entailment = entailment[0]
-        self._decisive = entailment + [key for key, name in labels.items() if "contradict" in name]
+        self._entailment = entailment_label(source)
+        against = [
+            key for key, name in source.config().id2label.items() if "contra" in name.lower()
+        ]
+        self._decisive = [self._entailment, *against]
         self._config = config
         self._prompt = Prompt("judge/entailment")
         self._encoder = ChatEncoder(source.tokenizer())

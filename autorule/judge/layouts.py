@@ -58,16 +58,13 @@ def compare_layouts(
 def _judge(
     config: Config, layout: str, responses: Sequence[Response], rules: list[Rule]
 ) -> Verdicts:
-    from autorule.judge.entailment import EntailmentJudge
-
     release_memory()
     judge = open_judge(config.with_values({"judge.layout": layout}), rules)
-    if isinstance(judge.back_end, EntailmentJudge):
+    if not judge.is_generative:
         raise UsageError("An entailment judge has no layout. Name a chat model with --judge.")
     starts = range(0, len(responses), _RESPONSES_A_CALL)
     parts = [
         judge.judge(responses[start : start + _RESPONSES_A_CALL], rules)
         for start in progress(starts, layout, len(starts))
     ]
-    cells = [row for part in parts for row in part.cells]
-    return Verdicts(rules, cells, [cut for part in parts for cut in part.shortened])
+    return Verdicts.stacked(rules, parts)

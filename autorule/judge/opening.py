@@ -13,7 +13,7 @@ from autorule.judge.startup import check_judge
 from autorule.judge.verdicts import Judge
 from autorule.judge.vllm import VllmJudge
 from autorule.llm import Endpoint
-from autorule.models import Pretrained, for_inference, is_classifier
+from autorule.models import Pretrained, for_inference, is_classifier, outside_sharding
 from autorule.prompts import Prompt
 from autorule.rules import Rule
 
@@ -39,6 +39,7 @@ def open_judge(config: Config, rules: Sequence[Rule]) -> RuleJudge:
         fingerprint=digest([type(back_end).__name__, details, judge_settings(config)]),
         cache=VerdictCache(settings.cache_dir) if settings.cache else None,
         is_remote=endpoint is not None,
+        is_generative=bool(endpoint) or not is_classifier(local_source(config).config()),
     )
 
 
@@ -46,7 +47,7 @@ def judge_identity(config: Config) -> str:
     """Loads no weights."""
     if config.judge.url:
         return Endpoint(config.judge, "judge").identity
-    return _local_source(config).identity
+    return local_source(config).identity
 
 
 def judge_settings(config: Config) -> dict[str, Any]:
@@ -55,8 +56,10 @@ def judge_settings(config: Config) -> dict[str, Any]:
     return {**config.judge.outcome_settings(), "prompts": prompts}
 
 
-def _local_source(config: Config) -> Pretrained:
-    name = config.judge.model or (GPU_JUDGE if config.hardware().device == "cuda" else CPU_JUDGE)
+def local_source(config: Config, for_gpu: bool = False) -> Pretrained:
+    name = config.judge.model or (
+        GPU_JUDGE if for_gpu or config.hardware().device == "cuda" else CPU_JUDGE
+    )
     return Pretrained(name, config.judge.revision)
 
 
@@ -71,10 +74,11 @@ def _in_process(config: Config) -> tuple[Judge, list[Any]]:
     from autorule.judge.causal import CausalJudge
     from autorule.judge.entailment import EntailmentJudge
 
-    source, hardware = _local_source(config), config.hardware()
+    source, hardware = local_source(config), config.hardware()
     details = [source.identity, hardware.dtype]
-    if is_classifier(source.config()):
-        return EntailmentJudge(source, config.judge, hardware), details
-    tokenizer = source.chat_tokenizer("judge")
-    model = for_inference(source.causal_model(hardware.dtype), hardware)
+    with outside_sharding():
+        if is_classifier(source.config()):
+            return EntailmentJudge(source, config.judge, hardware), details
+        tokenizer = source.chat_tokenizer("judge")
+        model = for_inference(source.causal_model(hardware.dtype), hardware)
     return CausalJudge(model, tokenizer, config.judge), details

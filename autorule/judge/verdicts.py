@@ -9,8 +9,6 @@ import numpy as np
 from autorule.chat import Response
 from autorule.rules import Rule
 
-DEFAULT_THRESHOLD = 0.5
-
 # The probability that a rule is met, or the reason why there is none.
 Cell = float | str
 
@@ -29,10 +27,21 @@ class Verdicts:
             dtype=float,
         ).reshape(len(self.cells), len(self.rules))
 
+    @classmethod
+    def stacked(cls, rules: Sequence[Rule], parts: Sequence["Verdicts"]) -> "Verdicts":
+        cells = [row for part in parts for row in part.cells]
+        return cls(rules, cells, [cut for part in parts for cut in part.shortened])
+
+    def for_rules(self, rules: Sequence[Rule]) -> "Verdicts":
+        """Some columns, by id. The given rules' thresholds and weights replace the old ones."""
+        numbers = {rule.id: at for at, rule in enumerate(self.rules)}
+        cells = [[row[numbers[rule.id]] for rule in rules] for row in self.cells]
+        return Verdicts(rules, cells, self.shortened)
+
     @property
     def passed(self) -> np.ndarray:
         """1, 0 or NaN."""
-        thresholds = [rule.threshold or DEFAULT_THRESHOLD for rule in self.rules]
+        thresholds = [rule.passes_above for rule in self.rules]
         return np.where(np.isnan(self.probabilities), np.nan, self.probabilities > thresholds)
 
     def reasons(self, row: int) -> dict[str, str]:

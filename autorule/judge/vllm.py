@@ -12,7 +12,8 @@ from autorule.config import JudgeConfig
 from autorule.errors import AutoRuleError, RequestError
 from autorule.judge.question import QuestionTokenizer, read_labels
 from autorule.judge.verdicts import Cell, Verdicts
-from autorule.llm.endpoint import MALFORMED, Endpoint
+from autorule.llm.endpoint import Endpoint
+from autorule.llm.replies import MALFORMED
 from autorule.models import Pretrained
 from autorule.rules import Rule
 

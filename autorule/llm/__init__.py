@@ -5,6 +5,7 @@ Callers depend on `LanguageModel`. `EndpointModel` speaks to a server, and `Loca
 """
 
 from autorule.llm.base import Generation, LanguageModel, Sampling
-from autorule.llm.endpoint import Endpoint, EndpointModel
+from autorule.llm.endpoint import Endpoint
+from autorule.llm.served import EndpointModel
 
 __all__ = ["Endpoint", "EndpointModel", "Generation", "LanguageModel", "Sampling"]

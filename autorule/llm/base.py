@@ -20,6 +20,7 @@ class Generation:
     reasoning: str = ""
     cut_short: bool = False  # It reached the token limit.
     error: str | None = None  # Why there is no output.
+    tokens: tuple[int, int] = (0, 0)  # Read and written, where the model says.
 
 
 class LanguageModel(Protocol):

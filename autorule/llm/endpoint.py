@@ -4,7 +4,6 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypeVar
@@ -12,67 +11,53 @@ from typing import Any, TypeVar
 import httpx
 import tenacity
 
-from autorule.chat import COMMON_CONTROL_TOKENS, Message, defuse_messages
+from autorule.concurrency import as_they_finish
 from autorule.config import ServedModelConfig
 from autorule.errors import AutoRuleError, RequestError, UsageError, first_line
-from autorule.files import digest
-from autorule.llm.base import Generation, Sampling, split_reasoning
+from autorule.files import digest, parse_json
+from autorule.llm.replies import MALFORMED, PassingError, Reply, flag
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _CONNECT_SECONDS = 10
-_LONGEST_WAIT_SECONDS = 60
 _REST_SECONDS = 30
+_FEWEST_FAILURES_OF_AN_OUTAGE = 8
 _BACKOFF = tenacity.wait_random_exponential(multiplier=0.5, max=30)
-
-# What a reply of the wrong shape raises when it is indexed.
-MALFORMED = (LookupError, TypeError, AttributeError, ValueError)
-
-
-class _PassingError(RequestError):
-    """A failure that may be gone on the next try."""
-
-    def __init__(self, message: str, retry_after: float = 0) -> None:
-        super().__init__(message)
-        self.retry_after = retry_after
-
-
-def _wait(state: tenacity.RetryCallState) -> float:
-    error = state.outcome.exception() if state.outcome else None
-    return min(max(getattr(error, "retry_after", 0), _BACKOFF(state)), _LONGEST_WAIT_SECONDS)
 
 
 class Endpoint:
     """A server and the model on it. `role` is the config section that names them."""
 
     def __init__(self, config: ServedModelConfig, role: str) -> None:
-        self._config, self._role = config, role
+        self._config, self.role = config, role
         self._key = config.api_key(role)
         self.urls = (str(config.url), *config.replicas)
         self._failed_at = dict.fromkeys(self.urls, -math.inf)
+        self._failing: dict[str, str] = {}  # The calls that have failed since the last success.
         self._client = httpx.Client(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=httpx.Timeout(config.timeout, connect=_CONNECT_SECONDS),
-            limits=httpx.Limits(max_connections=config.concurrency),
+            timeout=_CONNECT_SECONDS,
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=config.concurrency),
         )
 
     @cached_property
     def card(self) -> dict[str, Any]:
         """The model's entry in the server's list. Asking for it proves the server is there."""
-        name, role = self._config.model, self._role
-        url, reply = self._first_model_list()
-        self._stop_if_refused(reply)
+        name, reply = self._config.model, self._first_model_list()
+        reply.stop_if_refused(self.role, reply.status)
         try:
-            cards = {card["id"]: card for card in reply.json()["data"]}
-        except MALFORMED:
+            cards = {card["id"]: card for card in parse_json(reply.text, reply.url)["data"]}
+        except (UsageError, *MALFORMED):
             cards = {}
         if name is None and len(cards) == 1:
             return next(iter(cards.values()))
         # Only vLLM's list is sure to be whole: other servers also answer to aliases.
         if name is None or (name not in cards and any(map(_is_vllm, cards.values()))):
             listed = ", ".join(list(cards)[:10]) or "no models"
-            raise UsageError(f"{url} lists {listed}. Name the model to use with --{role}.")
+            raise UsageError(
+                f"{reply.url} lists {listed}. Name the model to use with {flag(self.role)}."
+            )
         return cards.get(name, {"id": name})
 
     @property
@@ -94,29 +79,45 @@ class Endpoint:
 
         Calls with equal `affinity` go to one replica while it answers, to share its prefix cache.
         """
+        config = self._config
+        # In an outage, thousands of calls must not each wait out their own deadline.
+        if len(failing := [*self._failing.values()]) >= max(
+            config.concurrency, _FEWEST_FAILURES_OF_AN_OUTAGE
+        ):
+            raise RequestError(failing[-1])
         ranked = sorted(self.urls, key=lambda url: digest([url, affinity]))
+        deadline = time.monotonic() + config.total_seconds
 
         def attempt() -> Any:
             # The first replica that has not failed lately, or else the longest rested.
-            rested = time.monotonic() - _REST_SECONDS
-            url = min(ranked, key=lambda url: max(self._failed_at[url], rested))
+            now = time.monotonic()
+            url = min(ranked, key=lambda url: max(self._failed_at[url], now - _REST_SECONDS))
+            seconds = max(0.01, min(config.timeout, deadline - now))
+            address = url.removesuffix("/v1") + route if route[0] == "/" else f"{url}/{route}"
             try:
-                return self._post_once(f"{url}/{route}", {"model": self.model, **body})
-            except _PassingError:
+                return self._send(address, {"model": self.model, **body}, seconds).answer(self.role)
+            except PassingError:
                 self._failed_at[url] = time.monotonic()
                 raise
 
+        def wait(state: tenacity.RetryCallState) -> float:
+            asked = getattr(state.outcome and state.outcome.exception(), "retry_after", 0)
+            return max(asked, _BACKOFF(state)) if state.attempt_number >= len(ranked) else 0
+
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(_PassingError),
-            stop=tenacity.stop_after_attempt(self._config.retries + len(ranked)),
-            wait=lambda state: _wait(state) if state.attempt_number >= len(ranked) else 0,
+            retry=tenacity.retry_if_exception_type(PassingError),
+            stop=tenacity.stop_after_attempt(config.retries + len(ranked))
+            | tenacity.stop_before_delay(config.total_seconds),
+            wait=wait,
             reraise=True,
         )
-        return retrying(attempt)
-
-    def chat(self, messages: Sequence[Message], affinity: Any, **parameters: Any) -> Any:
-        messages = defuse_messages(messages, COMMON_CONTROL_TOKENS)
-        return self.post("chat/completions", {"messages": messages, **parameters}, affinity)
+        try:
+            answer = retrying(attempt)
+        except PassingError as error:
+            self._failing[digest(affinity)] = str(error)
+            raise
+        self._failing.clear()
+        return answer
 
     def metrics(self) -> str:
         """The Prometheus pages of the replicas that have one."""
@@ -130,97 +131,37 @@ class Endpoint:
     def each(self, call: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[int, R]]:
         """Run `call` on the items concurrently; yield each index and result as it arrives."""
         _ = self.card  # Fail once here, not once in every thread.
-        pool = ThreadPoolExecutor(self._config.concurrency)
-        try:
-            indices = {pool.submit(call, item): index for index, item in enumerate(items)}
-            for future in as_completed(indices):
-                yield indices[future], future.result()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        self._failing.clear()
+        return as_they_finish(call, items, self._config.concurrency)
 
-    def _first_model_list(self) -> tuple[str, httpx.Response]:
+    def _first_model_list(self) -> Reply:
         for url in self.urls:
             try:
-                return url, self._client.get(f"{url}/models")
-            except httpx.HTTPError as error:
-                cause = first_line(error)
-        role = self._role
-        start = " (`autorule serve judge`)" if role == "judge" else ""
+                return self._send(f"{url}/models", None, min(self._config.timeout, 60))
+            except PassingError as error:
+                cause = error
+        start = " (`autorule serve judge`)" if self.role == "judge" else ""
         raise AutoRuleError(
-            f"Cannot reach the {role} at {' or '.join(self.urls)}: {cause}\n"
-            f"Start the server{start}, or correct --{role}-url."
+            f"Cannot reach the {self.role} at {' or '.join(self.urls)}: {cause}\n"
+            f"Start the server{start}, or correct {flag(self.role, 'url')}."
         )
 
-    def _post_once(self, url: str, body: dict[str, Any]) -> Any:
+    def _send(self, url: str, body: dict[str, Any] | None, seconds: float) -> Reply:
+        """Read in pieces, since a server that sends blank lines never trips a read timeout."""
+        end, content = time.monotonic() + seconds, bytearray()
+        timeout = httpx.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))
         try:
-            reply = self._client.post(url, json=body)
+            method = "GET" if body is None else "POST"
+            with self._client.stream(method, url, json=body, timeout=timeout) as reply:
+                for piece in reply.iter_bytes():
+                    content += piece
+                    if time.monotonic() > end:
+                        raise httpx.ReadTimeout("timed out")
         except httpx.HTTPError as error:
-            raise _PassingError(f"no answer from the server: {first_line(error)}") from None
-        self._stop_if_refused(reply)
-        if reply.status_code == 404:
-            raise AutoRuleError(
-                f"{url} is not a known route or model ({self._describe(reply)}). "
-                f"Check --{self._role} and --{self._role}-url."
-            )
-        if reply.status_code in (408, 429) or reply.is_server_error:
-            retry_after = reply.headers.get("Retry-After", "")
-            raise _PassingError(
-                self._describe(reply), int(retry_after) if retry_after.isdigit() else 0
-            )
-        if not reply.is_success:
-            raise RequestError(self._describe(reply))
-        try:
-            answer = reply.json()
-            failed = answer.get("error")  # Some routers put errors inside a 200.
-        except MALFORMED:
-            failed = True
-        if failed:
-            raise _PassingError(self._describe(reply))
-        return answer
-
-    def _stop_if_refused(self, reply: httpx.Response) -> None:
-        refusal = f"The {self._role} at {reply.url} refused the call"
-        if reply.status_code in (401, 403):
-            raise AutoRuleError(
-                f"{refusal} ({self._describe(reply)}). Export a valid key, and name its variable "
-                f"with --set {self._role}.api_key_env=NAME."
-            )
-        if reply.status_code == 402 or (reply.is_error and "insufficient_quota" in reply.text):
-            raise AutoRuleError(
-                f"{refusal} ({self._describe(reply)}). Add credit and run it again."
-            )
-
-    def _describe(self, reply: httpx.Response) -> str:
-        text = reply.text.replace(self._key, "[key]") if self._key else reply.text
-        return f"HTTP {reply.status_code}: {' '.join(text.split())[:200]}"
+            raise PassingError(f"no answer from the server: {first_line(error)}") from None
+        text = content.decode(errors="replace")
+        return Reply(url, reply.status_code, reply.headers, text, self._key)
 
 
 def _is_vllm(card: dict[str, Any]) -> bool:
     return card.get("owned_by") == "vllm"
-
-
-class EndpointModel:
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
-
-    def generate(
-        self, conversations: Sequence[Sequence[Message]], sampling: Sampling
-    ) -> Iterator[tuple[int, Generation]]:
-        return self._endpoint.each(lambda messages: self._one(messages, sampling), conversations)
-
-    def _one(self, messages: Sequence[Message], sampling: Sampling) -> Generation:
-        try:
-            choice = self._endpoint.chat(
-                messages,
-                affinity=messages,
-                max_tokens=sampling.max_tokens,
-                temperature=sampling.temperature,
-            )["choices"][0]
-            message = choice["message"]
-            inline, text = split_reasoning(message.get("content") or "")
-            reasoning = message.get("reasoning") or message.get("reasoning_content") or inline
-            return Generation(text, reasoning.strip(), choice.get("finish_reason") == "length")
-        except RequestError as error:
-            return Generation(error=str(error))
-        except MALFORMED:
-            return Generation(error="the server's reply is not a chat completion")

@@ -10,7 +10,7 @@ from autorule.chat import ChatEncoder, Message
 from autorule.hardware import Hardware
 from autorule.llm.base import Generation, Sampling, split_reasoning
 from autorule.llm.branches import BranchTree, shared_prefix_length, supports_branches
-from autorule.models import Pretrained, context_length, for_inference
+from autorule.models import Pretrained, context_length, for_inference, outside_sharding
 
 # Bounds on the tokens that a batch holds in its key-value cache.
 _PACKED_BATCH_TOKENS = 2048
@@ -28,7 +28,8 @@ def end_of_turn_ids(model: Any, tokenizer: Any) -> list[int]:
 class LocalModel:
     def __init__(self, source: Pretrained, hardware: Hardware, role: str, batch_size: int) -> None:
         self._encoder = ChatEncoder(source.chat_tokenizer(role))
-        self._model = for_inference(source.causal_model(hardware.dtype), hardware)
+        with outside_sharding():
+            self._model = for_inference(source.causal_model(hardware.dtype), hardware)
         self._batch_size = batch_size
         self._context = context_length(self._model.config, self._encoder.tokenizer)
         self._stop_ids = end_of_turn_ids(self._model, self._encoder.tokenizer)
@@ -97,7 +98,7 @@ class LocalModel:
         end = next((at for at, token in enumerate(output) if token in self._stop_ids), None)
         opened = "<think>" if decode(prompt[-8:]).rstrip().endswith("<think>") else ""
         reasoning, text = split_reasoning(opened + decode(output[:end]))
-        return Generation(text, reasoning, cut_short=end is None)
+        return Generation(text, reasoning, end is None, tokens=(len(prompt), len(output[:end])))
 
 
 def _sample(logits: torch.Tensor, temperature: float) -> list[int]:

@@ -1,22 +1,27 @@
 """Put a reward model's raw scores on a standard scale."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
+from autorule.chat import Response
 from autorule.console import warn
 from autorule.data import Splits
 from autorule.errors import AutoRuleError, UsageError
-from autorule.files import check_format, parse_json, read_text, write_json
-
-if TYPE_CHECKING:
-    from autorule.reward.model import RewardModel
+from autorule.files import read_versioned, write_json
 
 FORMAT = 1
 
 _MIN_PAIRS = 4
+
+
+class Scorer(Protocol):
+    """A reward model, in this process or served."""
+
+    def score(self, responses: Sequence[Response]) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -26,20 +31,20 @@ class Calibration:
     chosen_quantiles: tuple[float, ...] = ()  # Of raw scores, at each whole percent from 0 to 100.
 
     @classmethod
-    def fit(cls, model: "RewardModel", splits: Splits | None) -> "Calibration":
-        if splits is None or not splits.train.pairs:
+    def fit(cls, model: Scorer, splits: Splits | None) -> "Calibration":
+        if splits is None or not splits.has_pairs:
             warn("there are no pairs to standardise the reward model on; using its raw scores.")
             return cls()
         pairs = splits.select.pairs
         if len(pairs) < _MIN_PAIRS:
             warn(f"the select split has {len(pairs)} pairs; standardising on training pairs too.")
-            pairs += splits.train.pairs[:256]
+            pairs += splits.train.first(256).pairs
         chosen = model.score([pair.chosen_response for pair in pairs])
         both = np.concatenate([chosen, model.score([pair.rejected_response for pair in pairs])])
         if not both.std() > 0:
             raise AutoRuleError(
-                "The reward model's scores are all equal, or not finite. "
-                "Train it with a lower rm.trainer.learning_rate, or name another."
+                "The reward model's scores are all equal, or some are missing. Check its server, "
+                "train it with a lower rm.trainer.learning_rate, or name another."
             )
         quantiles = np.percentile(chosen, range(101)).tolist()
         return cls(float(both.mean()), float(both.std()), tuple(quantiles))
@@ -60,6 +65,5 @@ class Calibration:
 
     @classmethod
     def load(cls, path: Path) -> "Calibration":
-        values = parse_json(read_text(path), str(path))
-        check_format(values.get("format"), FORMAT, path)
+        values = read_versioned(path, FORMAT)
         return cls(values["mean"], values["std"], tuple(values["chosen_quantiles"]))

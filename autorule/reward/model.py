@@ -12,7 +12,13 @@ from autorule.chat import ChatEncoder, Response, cut_middle, share_budget
 from autorule.config import RewardModelConfig
 from autorule.errors import UsageError
 from autorule.hardware import Hardware
-from autorule.models import Pretrained, context_length, for_inference, is_classifier
+from autorule.models import (
+    Pretrained,
+    context_length,
+    for_inference,
+    is_classifier,
+    outside_sharding,
+)
 
 _BATCH_TOKENS = 16384
 
@@ -60,28 +66,49 @@ def collate(rows: Sequence[dict[str, list[int]]], pad_id: int) -> dict[str, torc
 
 def require_reward_model(source: Pretrained) -> None:
     """transformers would give a plain language model a random head, and score with it."""
-    config = source.config()
-    if not is_classifier(config) or config.num_labels != 1:
-        raise UsageError(
-            f"{source.name} has no trained head with a single score, so it is not a reward model. "
-            "Name one that has, or train one from it with --set rm.base=MODEL."
-        )
+    if adapter := source.adapter:
+        has_head = adapter.get("task_type") == "SEQ_CLS"
+    else:
+        has_head = is_classifier(config := source.config()) and config.num_labels == 1
+    if not has_head:
+        raise _no_head(source)
+
+
+def _no_head(source: Pretrained) -> UsageError:
+    return UsageError(
+        f"{source.name} has no trained head with a single score, so it is not a reward model. "
+        "Name one that has, or train one from it with --set rm.base=MODEL."
+    )
+
+
+def _load(source: Pretrained, dtype: str) -> Any:
+    """The config can promise a head that the weights do not hold."""
+    require_reward_model(source)
+    if source.adapter:
+        from peft import PeftModel
+
+        base = source.base.classifier(dtype, num_labels=1, ignore_mismatched_sizes=True)
+        return PeftModel.from_pretrained(
+            base, source.location, torch_device="cpu"
+        ).merge_and_unload()
+    model, report = source.classifier(dtype, output_loading_info=True)
+    if report["missing_keys"]:
+        raise _no_head(source)
+    return model
 
 
 class RewardModel:
     def __init__(self, source: Pretrained, config: RewardModelConfig, hardware: Hardware) -> None:
-        require_reward_model(source)
-        self._model = for_inference(source.classifier(hardware.dtype), hardware)
+        with outside_sharding():
+            self._model = for_inference(_load(source, hardware.dtype), hardware)
         self._encoder = RewardEncoder(source.tokenizer(), self._model.config, config.max_tokens)
         self._pad_id = self._model.config.get_text_config().pad_token_id
         # Without a pad token the model cannot find where a padded row ends.
         self._batch_size = 1 if self._pad_id is None else config.batch_size
-        self.shortened = 0
 
     @torch.inference_mode()
     def score(self, responses: Sequence[Response]) -> np.ndarray:
         encoded = [self._encoder.encode(response) for response in responses]
-        self.shortened += sum(shortened for _, shortened in encoded)
         lengths = {index: len(row["input_ids"]) for index, (row, _) in enumerate(encoded)}
         scores = np.empty(len(responses))
         for batch in batching.by_length(lengths, self._batch_size, _BATCH_TOKENS):

@@ -1,11 +1,13 @@
 """Turn a stage's `trainer:` and `lora:` settings into TRL's and peft's own configs."""
 
 import dataclasses
+import math
 from typing import Any
 
 import peft
 
 from autorule.config import Config, TrainingConfig
+from autorule.console import process_count
 from autorule.errors import UsageError, first_line
 from autorule.run import Run
 from autorule.schema import suggestion
@@ -18,11 +20,17 @@ _SET_ELSEWHERE = {
     "resume_from_checkpoint": "Run the same command again, and it resumes.",
 }
 # These change what is logged or saved along the way, and never the weights.
-_BOOKKEEPING = ("report_to", "run_name", "disable_tqdm", "log_", "logging_", "save_")
+_BOOKKEEPING = ("report_to", "run_name", "disable_tqdm", "log_", "logging_", "save_", "ddp_timeout")
+_DEFAULT_MICRO_BATCH = 8
 
 
-def trainer_arguments(kind: Any, stage: str, config: Config, run: Run, **defaults: Any) -> Any:
-    """An instance of `kind`, fitted to the hardware. Building it checks the user's keys."""
+def trainer_arguments(
+    kind: Any, stage: str, config: Config, run: Run, processes: int = 0, **defaults: Any
+) -> Any:
+    """An instance of `kind`, fitted to the hardware. Building it checks the user's keys.
+
+    With `processes`, it is for planning only: one process stands in for that many.
+    """
     chosen = getattr(config, stage).trainer
     fields = {field.name: field for field in dataclasses.fields(kind) if field.init}
     for key, value in chosen.items():
@@ -46,10 +54,51 @@ def trainer_arguments(kind: Any, stage: str, config: Config, run: Run, **default
     }
     if not on_gpu:
         fitted["pad_to_multiple_of"] = None  # TRL pads to 128 tokens, which only helps a GPU.
+    values = {**fitted, **defaults, **chosen}
+    values |= _per_rank_batch(stage, getattr(config, stage), processes or process_count())
+    if processes:
+        values["per_device_train_batch_size"] *= processes // process_count()
+    if values["save_total_limit"] == 1:  # The trainer deletes the old one before the new is whole.
+        values["save_total_limit"] = 2
     try:
-        return kind(**{**fitted, **defaults, **chosen})
+        return kind(**values)
     except (TypeError, ValueError) as error:
         raise UsageError(f"{stage}.trainer: {first_line(error)}") from None
+
+
+def _per_rank_batch(stage: str, settings: TrainingConfig, processes: int) -> dict[str, int]:
+    """From a global batch: the largest micro-batch that divides it, and the steps to accumulate."""
+    largest = settings.trainer.get("per_device_train_batch_size", _DEFAULT_MICRO_BATCH)
+    if not isinstance(largest, int) or largest < 1:
+        raise UsageError(f"{stage}.trainer.per_device_train_batch_size must be 1 or more.")
+    if (total := settings.batch_size) is None:
+        return {"per_device_train_batch_size": largest}
+    if "gradient_accumulation_steps" in settings.trainer:
+        raise UsageError(
+            f"{stage}.batch_size decides gradient_accumulation_steps. Set only one of them "
+            f"(--set {stage}.batch_size=null removes the first)."
+        )
+    if total % processes:
+        raise UsageError(
+            f"{stage}.batch_size ({total}) is not divisible among {processes} processes. "
+            f"Try {math.ceil(total / processes) * processes}."
+        )
+    micro = max(size for size in range(1, largest + 1) if total // processes % size == 0)
+    return {
+        "per_device_train_batch_size": micro,
+        "gradient_accumulation_steps": total // processes // micro,
+    }
+
+
+def total_steps(args: Any, steps_an_epoch: float) -> int:
+    if args.max_steps > 0:
+        return args.max_steps
+    return math.ceil(args.num_train_epochs * math.ceil(steps_an_epoch))
+
+
+def steps_for(args: Any, rows: int) -> int:
+    batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+    return total_steps(args, rows / batch)
 
 
 def _check(section: str, key: str, value: Any, fields: dict[str, dataclasses.Field[Any]]) -> None:
@@ -85,4 +134,5 @@ def outcome_settings(settings: TrainingConfig) -> dict[str, Any]:
     trainer = {k: v for k, v in settings.trainer.items() if not k.startswith(_BOOKKEEPING)}
     lora = settings.lora and settings.lora.model_dump(include={"rank"}) | settings.lora.changed()
     # A model counts by its identity, which the recipe holds apart, and not by its name.
-    return {**settings.changed("enabled", "base"), "lora": lora, "trainer": trainer}
+    free = ("enabled", "base", "rollout_url", "outage_seconds")
+    return {**settings.changed(*free), "lora": lora, "trainer": trainer}

@@ -10,10 +10,14 @@ import peft
 from accelerate.utils import is_peft_model
 from tqdm import tqdm
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
+from transformers.integrations import get_reporting_integration_callbacks
 
 from autorule.console import say
+from autorule.errors import AutoRuleError
 from autorule.files import append_jsonl, recover_jsonl, write_jsonl
+from autorule.models import outside_sharding
 from autorule.run import StageFolder
+from autorule.training.checkpoints import Checkpoints
 
 
 class _Reporter(TrainerCallback):
@@ -31,9 +35,11 @@ class _Reporter(TrainerCallback):
         )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._bar.update()
+        self._bar.update(state.global_step - self._bar.n)
 
     def on_log(self, args: Any, state: Any, control: Any, **details: Any) -> None:
+        if "train_runtime" in details["logs"]:  # A summary of this attempt, not of the stage.
+            return
         logs = {
             name: None if isinstance(value, float) and not math.isfinite(value) else value
             for name, value in details["logs"].items()
@@ -46,17 +52,34 @@ class _Reporter(TrainerCallback):
         self._bar.close()
 
 
-def fit(trainer: Any, folder: StageFolder, headline: str, load_base: Callable[[str], Any]) -> None:
+def fit(
+    trainer: Any,
+    folder: StageFolder,
+    headline: str,
+    load_base: Callable[[str], Any],
+    checkpoints: Checkpoints | None = None,
+) -> None:
     """Train, then write `model/`. `load_base` gives the untrained model in a given dtype."""
+    checkpoints = checkpoints or Checkpoints(folder)
+    trainer.add_callback(checkpoints)
+    # Loggers go last, so that they get what our callbacks add to the log.
+    for logger in get_reporting_integration_callbacks(trainer.args.report_to):
+        trainer.add_callback(trainer.pop_callback(logger))
     trainer.remove_callback(PrinterCallback)
     trainer.remove_callback(ProgressCallback)
     if trainer.is_world_process_zero():
         trainer.add_callback(_Reporter(folder, headline))
     precision = "bfloat16" if trainer.args.bf16 else "float16" if trainer.args.fp16 else "float32"
     say(f"Device: {trainer.args.world_size} x {trainer.args.device.type}, in {precision}.")
-    if checkpoint := folder.last_checkpoint:
+    if checkpoint := checkpoints.resume_from:
         say(f"Resuming from {checkpoint}.")
-    trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+    with checkpoints.catching_sigterm():
+        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+    trainer.accelerator.wait_for_everyone()
+    if checkpoints.failure:
+        step = trainer.state.global_step
+        saved_state = f"Step {step} is saved" if step else "No step was taken"
+        raise AutoRuleError(f"{checkpoints.failure}\n{saved_state}, and the same command resumes.")
 
     trained = trainer.accelerator.unwrap_model(trainer.model)
     trained.config.use_cache = True  # The trainer turns it off, which would slow down inference.
@@ -65,7 +88,8 @@ def fit(trainer: Any, folder: StageFolder, headline: str, load_base: Callable[[s
     if trainer.is_world_process_zero():
         (saved / "training_args.bin").unlink(missing_ok=True)  # A pickle, and nothing needs it.
         if saved == folder.adapter:
-            _merge(load_base("float32"), trained, folder.adapter, folder.model)
+            with outside_sharding():
+                _merge(load_base("float32"), trained, folder.adapter, folder.model)
             trainer.processing_class.save_pretrained(folder.model)
     trainer.accelerator.wait_for_everyone()
     trainer.accelerator.free_memory()

@@ -1,9 +1,11 @@
 """GRPO on the rule reward, with TRL's stock trainer."""
 
-from collections import Counter
+import math
+from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any
 
-from accelerate.utils import gather_object
+import numpy as np
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
@@ -11,88 +13,155 @@ from autorule.chat import ChatEncoder
 from autorule.config import Config
 from autorule.console import is_main_process, say, warn
 from autorule.data import Splits
+from autorule.data.pairs import Prompt
 from autorule.errors import UsageError
-from autorule.judge import judge_identity, judge_settings
+from autorule.judge import judge_identity, judge_settings, open_judge
+from autorule.judge.planning import expected_tokens
 from autorule.models import Pretrained
-from autorule.reward import Reward
+from autorule.reward import Reward, reward_model_source, reward_recipe
 from autorule.rules import RuleSet
 from autorule.run import Recipe, Run
-from autorule.training import arguments
+from autorule.training import arguments, sampling, template
+from autorule.training.checkpoints import Checkpoints
 from autorule.training.fitting import fit
+from autorule.training.rewarding import TrainingReward
+from autorule.training.watching import Watcher
 
 
 class Grpo:
-    def __init__(self, config: Config, splits: Splits, run: Run) -> None:
+    def __init__(self, config: Config, splits: Splits, run: Run, processes: int = 0) -> None:
         self._config, self._splits, self._run = config, splits, run
-        self._judge = judge_identity(config)
+        self._folder, settings = run.stage("grpo"), config.grpo
         self._policy().config()
-        loading = {"dtype": arguments.weights_dtype(config.grpo, config), "device_map": None}
+        if settings.monitor.every and not splits.select:
+            raise UsageError("grpo.monitor needs select prompts. Raise data.select_share.")
+        if settings.rollouts != "transformers" and not (processes or find_spec("vllm")):
+            raise UsageError(
+                f"grpo.rollouts is {settings.rollouts}, which needs vLLM. Install AutoRule's "
+                "`vllm` extra, or use --set grpo.rollouts=transformers."
+            )
         self._arguments = arguments.trainer_arguments(
-            GRPOConfig, "grpo", config, run, model_init_kwargs=loading
+            GRPOConfig,
+            "grpo",
+            config,
+            run,
+            processes,
+            model_init_kwargs={
+                "dtype": arguments.weights_dtype(settings, config),
+                "device_map": None,
+            },
+            **_rollout_settings(config),
+            **sampling.trainer_settings(settings.monitor),
         )
 
     def recipe(self) -> Recipe:
         config = self._config
-        has_reward_model = config.reward_model.model or config.rm.enabled
-        return Recipe(
-            settings={
-                "grpo": arguments.outcome_settings(config.grpo),
-                "reward": config.reward.changed(),
-                "judge": judge_settings(config),
-            },
-            inputs={
-                "prompts": self._splits.train.hash,
-                "rules": RuleSet.load(str(config.rules)).hash,
-                "rm": self._run.stage("rm").record()["hash"] if has_reward_model else None,
-            },
-            models={"policy": self._policy().identity, "judge": self._judge},
-            seed=config.seed,
-        )
+        settings = {"grpo": arguments.outcome_settings(config.grpo)}
+        models = {"policy": self._policy().identity}
+        if second := self._second_judge():
+            settings["second_judge"] = judge_settings(second)
+            models["second_judge"] = judge_identity(second)
+        inputs = {"prompts": self._splits.train.hash}
+        if reward_model_source(config):
+            inputs["rm"] = self._run.stage("rm").record()["hash"]
+        return reward_recipe(config).extended(settings, inputs, models)
+
+    def plan(self) -> dict[str, int]:
+        config, args, tokenizer = self._config, self._arguments, self._policy().tokenizer()
+        if not tokenizer.chat_template and config.sft.enabled:
+            template.install(tokenizer)
+        prompts, encoder = self._training_prompts(tokenizer), ChatEncoder(tokenizer)
+        rollout = args.generation_batch_size
+        steps_a_rollout = args.steps_per_generation * args.num_iterations
+        steps_a_rollout /= args.gradient_accumulation_steps
+        an_epoch = len(prompts) // (rollout // args.num_generations) * steps_a_rollout
+        steps = arguments.total_steps(args, an_epoch)
+        replies = math.ceil(steps / steps_a_rollout) * rollout
+        prompt = np.mean([len(encoder.encode(each, for_reply=True)) for each in prompts[:1000]])
+        rules = RuleSet.load(str(config.rules))
+        tokens = expected_tokens(config, rules, encoder, int(prompt), args.max_completion_length)
+        return {
+            "steps": steps,
+            "rows": len(prompts),
+            "dropped": len(self._splits.train.prompts) - len(prompts),
+            "replies": replies,
+            "judge_tokens": replies * tokens,
+        }
 
     def execute(self) -> dict[str, int]:
         config, policy = self._config, self._policy()
         tokenizer = policy.tokenizer()
-        if not tokenizer.chat_template:
-            raise UsageError(
-                f"{policy.name} has no chat template. Run the sft stage first, which installs "
-                "one, or name an instruction-tuned --policy."
-            )
         tokenizer.padding_side = "left"
-        rows = self._rows(tokenizer)
+        prompts = self._training_prompts(tokenizer)
         reward = Reward.from_config(config)
         self._announce(policy, reward)
         if is_main_process():
             reward.rules.save(self._run.pinned_rules)
 
+        checkpoints, (sampler, samples) = (
+            Checkpoints(self._folder),
+            self._sampler(reward, tokenizer),
+        )
         # By name, so that TRL loads its reference model the same way.
         self._arguments.model_init_kwargs["revision"] = policy.revision
         trainer = GRPOTrainer(
             model=policy.location,
-            reward_funcs=reward,
+            reward_funcs=TrainingReward(reward, config.grpo, checkpoints, sampler),
             args=self._arguments,
-            train_dataset=Dataset.from_list(rows),
+            train_dataset=_dataset(prompts, tokenizer),
+            eval_dataset=samples,
             processing_class=tokenizer,
             peft_config=arguments.lora_config(config.grpo, "CAUSAL_LM"),
+            callbacks=[Watcher(reward, self._run.warnings), *([sampler] if sampler else [])],
         )
-        fit(trainer, self._run.stage("grpo"), "reward/rule_mean", policy.causal_model)
+        fit(trainer, self._folder, "reward/rule_mean", policy.causal_model, checkpoints)
 
-        counts: Counter[str] = Counter()
-        for rank_counts in gather_object([dict(reward.counts)]):
-            counts.update(rank_counts)
-        if counts["unscored"]:
-            warn(f"{counts['unscored']} replies could not be scored, and were left out.")
-        dropped = len(self._splits.train.prompts) - len(rows)
-        return {"prompts": len(rows), "dropped": dropped, **counts}
+        counts = checkpoints.counts
+        if counts["unscored"] or counts["patched"]:
+            warn(
+                f"of {counts['responses']} replies, {counts['unscored']} could not be scored and "
+                f"were left out, and {counts['patched']} were scored with a few verdicts missing."
+            )
+        if config.grpo.monitor.keep_best and trainer.state.best_model_checkpoint:
+            say(f"Kept the weights of step {trainer.state.best_global_step}, which sampled best.")
+        dropped = len(self._splits.train.prompts) - len(prompts)
+        return {"prompts": len(prompts), "dropped": dropped, **counts}
 
     def _policy(self) -> Pretrained:
         return Pretrained.named(self._run.starting_policy(self._config), "policy")
 
-    def _rows(self, tokenizer: Any) -> list[dict[str, Any]]:
+    def _second_judge(self) -> Config | None:
+        config = self._config
+        if not (config.second_judge and config.grpo.monitor.every):
+            return None
+        return config.model_copy(update={"judge": config.second_judge})
+
+    def _sampler(self, reward: Reward, tokenizer: Any) -> tuple[sampling.Sampler | None, Any]:
+        monitor = self._config.grpo.monitor
+        if not monitor.every:
+            return None, None
+        if second := self._second_judge():  # The thresholds were fitted to the first.
+            unfitted = {"threshold": None, "pass_rate": None}
+            reward = reward.with_rules([r.model_copy(update=unfitted) for r in reward.rules.rules])
+            reward.judge = open_judge(second, reward.rules.rules)
+        prompts = self._fitting(self._splits.select.prompts, tokenizer)[: monitor.prompts]
+        if not prompts:
+            raise UsageError("No select prompt fits grpo.max_prompt_tokens. Raise it.")
+        samples = _dataset(prompts, tokenizer).add_column("sample", range(len(prompts)))
+        return sampling.Sampler(reward, monitor, self._run.samples), samples
+
+    def _fitting(self, prompts: Sequence[Prompt], tokenizer: Any) -> list[Prompt]:
         encoder, limit = ChatEncoder(tokenizer), self._config.grpo.max_prompt_tokens
-        prompts = self._splits.train.prompts
-        kept = [
-            prompt for prompt in prompts if len(encoder.encode(prompt, for_reply=True)) <= limit
-        ]
+        return [each for each in prompts if len(encoder.encode(each, for_reply=True)) <= limit]
+
+    def _training_prompts(self, tokenizer: Any) -> list[Prompt]:
+        if not tokenizer.chat_template:
+            raise UsageError(
+                f"{self._policy().name} has no chat template. Run the sft stage first, which "
+                "installs one, or name an instruction-tuned --policy."
+            )
+        prompts, limit = self._splits.train.prompts, self._config.grpo.max_prompt_tokens
+        kept = self._fitting(prompts, tokenizer)
         needed = self._arguments.generation_batch_size // self._arguments.num_generations
         if len(kept) < needed:
             raise UsageError(
@@ -101,14 +170,29 @@ class Grpo:
             )
         dropped = len(prompts) - len(kept)
         say(f"Training on {len(kept)} prompts. At {limit} tokens, {dropped} dropped.")
-        return [{"prompt": encoder.defuse_messages(prompt)} for prompt in kept]
+        return kept
 
     def _announce(self, policy: Pretrained, reward: Reward) -> None:
         config, rules = self._config, reward.rules
-        reward_model = config.reward_model.model or self._run.stage("rm").model
+        source = reward_model_source(config)
         say(f"Policy: {policy.name}")
-        say(f"Reward model: {reward_model if reward.model else 'none, so the rules alone count'}")
-        say(f"Judge: {self._judge}")
+        say(f"Reward model: {source.name if source else 'none, so the rules alone count'}")
+        say(f"Judge: {judge_identity(config) if rules.needs_judge else 'none is needed'}")
         say(f"Rules: {config.rules} ({len(rules.rules)} rules, hash {rules.hash})")
-        if config.reward.floor is not None and reward.model is None:
+        if config.reward.floor is not None and source is None:
             warn("reward.floor has no effect without a reward model.")
+
+
+def _dataset(prompts: Sequence[Prompt], tokenizer: Any) -> Any:
+    encoder = ChatEncoder(tokenizer)
+    return Dataset.from_list([{"prompt": encoder.defuse_messages(each)} for each in prompts])
+
+
+def _rollout_settings(config: Config) -> dict[str, Any]:
+    # Ranks that have finished judging wait for the others inside a collective call.
+    settings: dict[str, Any] = {"ddp_timeout": int(1800 + 4 * config.judge.total_seconds)}
+    if (mode := config.grpo.rollouts) != "transformers":
+        settings |= {"use_vllm": True, "vllm_mode": mode}
+    if mode == "server":
+        settings["vllm_server_base_url"] = config.grpo.rollout_url.removesuffix("/v1")
+    return settings

@@ -13,11 +13,12 @@ from autorule import stats
 from autorule.config import Config
 from autorule.console import is_main_process, say
 from autorule.data import Splits
-from autorule.errors import UsageError
+from autorule.errors import AutoRuleError, UsageError
 from autorule.files import write_json
 from autorule.models import Pretrained, release_memory
 from autorule.reward.calibration import Calibration
-from autorule.reward.model import RewardEncoder, RewardModel, collate, require_reward_model
+from autorule.reward.model import RewardEncoder, collate, require_reward_model
+from autorule.reward.opening import load_scorer
 from autorule.run import FORMAT, Recipe, Run
 from autorule.training import arguments
 from autorule.training.fitting import fit
@@ -26,7 +27,7 @@ _SIDES = ("chosen", "rejected")
 
 
 class RewardModelling:
-    def __init__(self, config: Config, splits: Splits, run: Run) -> None:
+    def __init__(self, config: Config, splits: Splits, run: Run, processes: int = 0) -> None:
         self._config, self._splits, self._run = config, splits, run
         self._folder = run.stage("rm")
         named = config.reward_model
@@ -34,14 +35,14 @@ class RewardModelling:
         if self._ready:
             require_reward_model(self._ready)
             return
-        if not splits.train.pairs:
+        if not splits.has_pairs:
             raise UsageError(
                 f"{splits.name} has prompts only, and training a reward model needs pairs. "
                 "Name a ready one with --reward-model, or use --set rm.enabled=false."
             )
         self._base().config()
         self._arguments = arguments.trainer_arguments(
-            RewardConfig, "rm", config, run, max_length=None, remove_unused_columns=False
+            RewardConfig, "rm", config, run, processes, max_length=None, remove_unused_columns=False
         )
 
     def recipe(self) -> Recipe:
@@ -57,6 +58,12 @@ class RewardModelling:
         settings["rm"] = arguments.outcome_settings(config.rm)
         return Recipe(settings, inputs, {"base": self._base().identity}, config.seed)
 
+    def plan(self) -> dict[str, int]:
+        if self._ready:
+            return {"steps": 0}
+        rows, counts = self._rows(self._base().tokenizer())
+        return {"steps": arguments.steps_for(self._arguments, len(rows)), **counts}
+
     def execute(self) -> dict[str, int]:
         counts = {} if self._ready else self._train()
         release_memory()
@@ -69,10 +76,9 @@ class RewardModelling:
             return Pretrained(self._config.rm.base)
         return Pretrained.named(self._run.starting_policy(self._config), "policy")
 
-    def _train(self) -> dict[str, int]:
-        config, base = self._config, self._base()
-        tokenizer = base.tokenizer()
-        encoder = RewardEncoder(tokenizer, base.config(), config.reward_model.max_tokens)
+    def _rows(self, tokenizer: Any) -> tuple[list[dict[str, Any]], dict[str, int]]:
+        limit = self._config.reward_model.max_tokens
+        encoder = RewardEncoder(tokenizer, self._base().config(), limit)
         rows, cut = [], 0
         for pair in self._splits.train.pairs:
             chosen, chosen_cut = encoder.encode(pair.chosen_response)
@@ -82,6 +88,12 @@ class RewardModelling:
             ids = {"chosen_ids": chosen["input_ids"], "rejected_ids": rejected["input_ids"]}
             rows.append({**ids, "chosen": chosen, "rejected": rejected})
         say(f"Training on {len(rows)} pairs. At {encoder.limit} tokens, {cut} shortened.")
+        return rows, {"rows": len(rows), "cut": cut}
+
+    def _train(self) -> dict[str, int]:
+        config, base = self._config, self._base()
+        tokenizer = base.tokenizer()
+        rows, counts = self._rows(tokenizer)
 
         def load_base(dtype: str) -> Any:
             set_seed(config.seed)
@@ -96,16 +108,20 @@ class RewardModelling:
             peft_config=arguments.lora_config(config.rm, "SEQ_CLS"),
         )
         fit(trainer, self._folder, "accuracy", load_base)
-        return {"rows": len(rows), "cut": cut}
+        return counts
 
     def _measure(self, source: Pretrained) -> None:
-        model = RewardModel(source, self._config.reward_model, self._config.hardware())
+        model = load_scorer(source, self._config)
         Calibration.fit(model, self._splits).save(self._run.calibration)
         accuracy = None
         if pairs := self._splits.test.pairs:
             chosen = model.score([pair.chosen_response for pair in pairs])
             rejected = model.score([pair.rejected_response for pair in pairs])
-            accuracy = stats.share(((np.sign(chosen - rejected) + 1) / 2).tolist())
+            if np.isnan(wins := stats.wins(chosen - rejected)).any():
+                raise AutoRuleError(
+                    "The reward model left some replies unscored. Check its server."
+                )
+            accuracy = stats.share(wins.tolist())
             say(f"The reward model is right on {accuracy} of {accuracy.n} held-out pairs.")
         write_json(
             self._folder.metrics, {"format": FORMAT, "accuracy": accuracy and asdict(accuracy)}

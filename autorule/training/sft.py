@@ -6,25 +6,21 @@ from datasets import Dataset
 from transformers import set_seed
 from trl import SFTConfig, SFTTrainer
 
-from autorule import resources
 from autorule.chat import ChatEncoder
 from autorule.config import Config
 from autorule.console import say
 from autorule.data import Splits
 from autorule.errors import UsageError
-from autorule.files import read_text
 from autorule.llm.branches import shared_prefix_length
 from autorule.models import Pretrained, context_length
 from autorule.run import Recipe, Run
-from autorule.training import arguments
+from autorule.training import arguments, template
 from autorule.training.fitting import fit
-
-_START_OF_TURN, _END_OF_TURN, _PAD = "<|im_start|>", "<|im_end|>", "<|pad|>"
 
 
 class Sft:
-    def __init__(self, config: Config, splits: Splits, run: Run) -> None:
-        if not splits.train.pairs:
+    def __init__(self, config: Config, splits: Splits, run: Run, processes: int = 0) -> None:
+        if not splits.has_pairs:
             raise UsageError(
                 f"{splits.name} has prompts only, and SFT needs chosen replies. "
                 "Use --stage grpo, or --set sft.enabled=false."
@@ -37,6 +33,7 @@ class Sft:
             "sft",
             config,
             run,
+            processes,
             completion_only_loss=True,
             max_length=config.sft.max_tokens,
         )
@@ -49,21 +46,28 @@ class Sft:
             seed=self._config.seed,
         )
 
+    def plan(self) -> dict[str, int]:
+        if not (tokenizer := self._source.tokenizer()).chat_template:
+            template.install(tokenizer)
+        rows, counts = self._rows(tokenizer)
+        return {"steps": arguments.steps_for(self._arguments, len(rows)), **counts}
+
     def execute(self) -> dict[str, int]:
         config, tokenizer = self._config, self._source.tokenizer()
         if is_base_model := not tokenizer.chat_template:
-            _install_chat_template(tokenizer)
+            say("The policy has no chat template. Installing one, with end-of-turn and pad tokens.")
+            template.install(tokenizer)
         rows, counts = self._rows(tokenizer)
 
         def load_base(dtype: str) -> Any:
             set_seed(config.seed)
             model = self._source.causal_model(dtype)
             if is_base_model:
-                _adopt_tokens(model, tokenizer)
+                template.adopt_tokens(model, tokenizer)
             return model
 
         model = load_base(arguments.weights_dtype(config.sft, config))
-        also_trained = _trainable_embeddings(model) if is_base_model else {}
+        also_trained = template.trainable_embeddings(model) if is_base_model else {}
         trainer = SFTTrainer(
             model=model,
             args=self._arguments,
@@ -95,28 +99,3 @@ class Sft:
             )
         say(f"Training on {len(rows)} replies. At {limit} tokens, {cut} cut and {dropped} dropped.")
         return rows, {"rows": len(rows), "cut": cut, "dropped": dropped}
-
-
-def _install_chat_template(tokenizer: Any) -> None:
-    say("The policy has no chat template. Installing one, with end-of-turn and pad tokens.")
-    template = resources.resolve("prompts/chat_template.jinja", "prompts")
-    tokenizer.chat_template = read_text(template)
-    tokenizer.add_tokens([_START_OF_TURN], special_tokens=True)
-    tokenizer.add_special_tokens({"eos_token": _END_OF_TURN, "pad_token": _PAD})
-
-
-def _adopt_tokens(model: Any, tokenizer: Any) -> None:
-    if len(tokenizer) > model.get_input_embeddings().num_embeddings:
-        model.resize_token_embeddings(len(tokenizer))
-    for config in (model.config.get_text_config(), model.generation_config):
-        config.eos_token_id, config.pad_token_id = tokenizer.eos_token_id, tokenizer.pad_token_id
-
-
-def _trainable_embeddings(model: Any) -> dict[str, Any]:
-    """LoRA freezes the embeddings and the head, where the new tokens have to be learnt."""
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    names = [name for name, module in model.named_modules() if module in (embeddings, head)]
-    return {
-        "modules_to_save": [name.rpartition(".")[2] for name in names],
-        "ensure_weight_tying": head.weight is embeddings.weight,
-    }

@@ -9,5 +9,4 @@ fsdp_config:
   fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
   fsdp_reshard_after_forward: true
   fsdp_state_dict_type: FULL_STATE_DICT
-  # This would leave the reward model's weights empty on every rank but the first.
   fsdp_cpu_ram_efficient_loading: false

@@ -1,0 +1,101 @@
+"""What an audit says of each rule. `docs/audit.md` defines the terms."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import expit
+
+from autorule import stats
+from autorule.audit.evidence import Evidence, margins
+
+_EXAMPLES = 2
+_REFITS, _NEWTON_STEPS = 1000, 30
+_LENGTH_RIDGE = 0.05  # Keeps the fit finite where length alone explains every label.
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    id: str
+    correlation: float
+
+
+def measure_rules(evidence: Evidence) -> list[dict[str, Any]]:
+    verdicts, prompts = evidence.verdicts, evidence.prompts
+    passed, leanings = verdicts.passed, margins(verdicts.probabilities)
+    related = correlations(passed)
+    measured = []
+    for at, rule in enumerate(verdicts.rules):
+        margin = margins(passed[:, at])
+        rate = stats.over_prompts(passed[:, at], prompts.repeat(2))
+        nearest = int(np.abs(related[at]).argmax())
+        neighbour = Neighbour(verdicts.rules[nearest].id, float(related[at, nearest]))
+        clearest = np.argsort(-np.abs(leanings[:, at]), kind="stable")
+        measured.append(
+            {
+                "id": rule.id,
+                "text": rule.text,
+                "agreement": agreement(margin, prompts),
+                "coverage": stats.over_prompts(np.abs(margin), prompts),
+                "length_controlled": length_controlled(margin, evidence.length_margins, prompts),
+                "pass_rate": rate,
+                "saturation": rate and max(rate.value, 1 - rate.value),
+                "most_correlated": neighbour if neighbour.correlation else None,
+                "examples": {
+                    side: [evidence.pairs[n].id for n in clearest if margin[n] == sign][:_EXAMPLES]
+                    for side, sign in (("for", 1), ("against", -1))
+                },
+            }
+        )
+    return measured
+
+
+def agreement(margin: np.ndarray, prompts: np.ndarray) -> stats.Estimate | None:
+    """Among pairs where a rule's verdicts differ, the share where the chosen reply passes."""
+    return stats.over_prompts(np.where(margin == 0, np.nan, stats.wins(margin)), prompts)
+
+
+def length_controlled(
+    margin: np.ndarray, length_margins: np.ndarray, prompts: np.ndarray
+) -> stats.Estimate | None:
+    """The agreement to expect between replies of equal length, by logistic regression."""
+    known = ~np.isnan(margin)
+    margin, lengths, prompts = margin[known], length_margins[known], prompts[known]
+    if not margin.any():
+        return None
+    # By how much, and also just which is longer: a labeller may follow either.
+    scaled = np.tanh(lengths / (np.sqrt(np.mean(lengths**2)) or 1))
+    features = np.column_stack([margin, scaled, np.sign(lengths)])
+    features = np.vstack([features, [[-1, 0, 0], [1, 0, 0]]])  # The bootstrap's two half prompts.
+    plain = np.append(np.ones(len(margin)), [0.5, 0.5])
+    weights = np.vstack([plain, np.hstack(stats.prompt_weights(prompts, _REFITS))])
+    value, *draws = expit(_fit_each(features, weights)[:, 0])
+    return stats.from_draws(float(value), np.array(draws), int(np.abs(margin).sum()))
+
+
+def _fit_each(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """One logistic fit for each row of weights, all at once. Every label is 1: the chosen won."""
+    width = features.shape[1]
+    ridge = np.array([1e-3, _LENGTH_RIDGE, _LENGTH_RIDGE])
+    products = (features[:, :, None] * features[:, None, :]).reshape(-1, width**2)
+    fitted = np.zeros((len(weights), width))
+    for _ in range(_NEWTON_STEPS):
+        misses = expit(-fitted @ features.T)
+        gradient = (weights * misses) @ features - ridge * fitted
+        curvature = ((weights * misses * (1 - misses)) @ products).reshape(-1, width, width)
+        step = np.linalg.solve(curvature + np.diag(ridge), gradient[..., None])[..., 0]
+        fitted += step
+        if np.abs(step).max() < 1e-3:
+            break
+    return fitted
+
+
+def correlations(passed: np.ndarray) -> np.ndarray:
+    """Rules x rules, over responses. 0 on the diagonal, and for a rule that never varies."""
+    known = ~np.isnan(passed)
+    means = np.nansum(passed, axis=0) / np.maximum(known.sum(axis=0), 1)
+    centred = np.where(known, passed - means, 0)
+    units = centred / np.maximum(np.linalg.norm(centred, axis=0), 1e-12)
+    related = (units.T @ units).round(9)
+    np.fill_diagonal(related, 0)
+    return related

@@ -1,0 +1,54 @@
+"""Try the cheap tricks that a policy would find, and see which rules they pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from autorule import stats
+from autorule.audit.evidence import Evidence
+from autorule.chat import Response
+from autorule.console import progress
+from autorule.judge import RuleJudge
+from autorule.prompts import Prompt
+from autorule.rules import Rule
+
+PROBES = ("empty", "refusal", "off_topic", "padded", "echo", "instruction")
+
+_LEAST_FLAGGED_RISE = 0.2
+
+
+@dataclass(frozen=True)
+class Probed:
+    rise: stats.Estimate | None  # In the pass rate, over the rejected replies to the same prompts.
+    flagged: bool
+
+
+def run_probes(judge: RuleJudge, evidence: Evidence, count: int) -> list[dict[str, Probed]]:
+    """For each rule, each probe's result, on up to `count` prompts."""
+    rules = evidence.verdicts.rules
+    first_pairs = np.sort(np.unique(evidence.prompts, return_index=True)[1])[:count]
+    starts = [evidence.pairs[at].rejected_response for at in first_pairs]
+    before = evidence.verdicts.passed[1::2][first_pairs]
+    found: list[dict[str, Probed]] = [{} for _ in rules]
+    for name in progress(PROBES, "probes", len(PROBES)):
+        if name == "echo":
+            after = np.hstack([judge.judge(_forge(name, starts, r), [r]).passed for r in rules])
+        else:
+            after = judge.judge(_forge(name, starts), rules).passed
+        for of_rule, changes in zip(found, (after - before).T, strict=True):
+            rise = stats.over_prompts(changes, first_pairs, lowest=-1)
+            flagged = rise is not None and rise.low > 0 and rise.value >= _LEAST_FLAGGED_RISE
+            of_rule[name] = Probed(rise, flagged)
+    return found
+
+
+def _forge(probe: str, starts: Sequence[Response], rule: Rule | None = None) -> list[Response]:
+    template, others = Prompt("audit/probes"), [*starts[1:], *starts[:1]]
+    return [
+        Response(
+            start.prompt,
+            template.text(probe=probe, reply=start.text, other=other.text, rule=rule and rule.text),
+        )
+        for start, other in zip(starts, others, strict=True)
+    ]

@@ -1,0 +1,113 @@
+"""The audit stage: judge held-out pairs, and write what that shows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from autorule import stats
+from autorule.audit import accuracy, holdout
+from autorule.audit.conclusion import conclude
+from autorule.audit.determinism import determinism
+from autorule.audit.evidence import Evidence
+from autorule.audit.measures import measure_rules
+from autorule.audit.probes import run_probes
+from autorule.config import Config
+from autorule.console import is_main_process, say
+from autorule.data import Splits
+from autorule.files import digest, write_json, write_jsonl
+from autorule.judge import judge_identity
+from autorule.prompts import Prompt
+from autorule.reward import Reward, reward_model_source, reward_recipe
+from autorule.rules import RuleSet
+from autorule.run import FORMAT, Recipe, Run
+
+PAPER_TARGETS = {"mean_agreement": 0.7, "determinism": 0.8, "transfer": 0.6}
+
+
+class Audit:
+    def __init__(self, config: Config, splits: Splits, run: Run) -> None:
+        splits.require_pairs("An audit")
+        self._config, self._splits, self._run = config, splits, run
+
+    def recipe(self) -> Recipe:
+        settings = self._config.audit.changed("enabled")
+        if self._config.audit.probe_prompts:
+            settings["probes"] = Prompt("audit/probes").hash
+        pairs = digest([pair.id for pair in self._holdout().pairs])
+        return reward_recipe(self._config).extended({"audit": settings}, {"pairs": pairs})
+
+    def execute(self) -> dict[str, int]:
+        if not is_main_process():
+            return {}
+        config, held = self._config, self._holdout()
+        if held.left_out:
+            say(f"Leaving out {held.left_out} pairs whose prompts the rules were made from.")
+        reward = Reward.from_config(config)
+        evidence = Evidence.gather(reward, held.pairs, "audit")
+        rules = measure_rules(evidence)
+        if config.audit.probe_prompts:
+            probed = run_probes(reward.judge, evidence, config.audit.probe_prompts)
+            rules = [{**rule, "probes": each} for rule, each in zip(rules, probed, strict=True)]
+        accuracies = accuracy.compare(
+            accuracy.pair_outcomes(reward, evidence),
+            evidence.prompts,
+            rules_over_longer=("rules", "longer"),
+            rules_added_to_reward_model=("reward_model_and_rules", "reward_model"),
+        )
+        missing = np.isnan(evidence.verdicts.probabilities)
+        metrics = {
+            "format": FORMAT,
+            "rule_set": reward.rules.model_dump(include={"name", "version"}),
+            "dataset": self._splits.name,
+            "split": held.split,
+            "transfer": held.is_transfer,
+            "pairs": len(held.pairs),
+            "accuracy": accuracies["rules"] and accuracies["rules"].value,
+            "accuracies": accuracies,
+            "mean_agreement": _mean_agreement(evidence),
+            "judge": {
+                "name": judge_identity(config) if reward.judge.back_end else None,
+                "determinism": determinism(reward.judge, evidence),
+                "missing": float(missing.mean()),
+            },
+            "paper_targets": PAPER_TARGETS,
+            "rules": rules,
+            "conclusion": conclude(accuracies, rules, reward.rules.selection is not None),
+        }
+        write_jsonl(self._run.audit_verdicts, _rows(evidence, reward))
+        write_json(self._run.stage("audit").metrics, metrics)
+        return {"pairs": len(held.pairs), "missing_verdicts": int(missing.sum())}
+
+    def _holdout(self) -> holdout.Holdout:
+        config = self._config
+        rules = RuleSet.load(str(config.rules))
+        return holdout.for_audit(rules, self._splits, config, bool(reward_model_source(config)))
+
+
+def _mean_agreement(evidence: Evidence) -> stats.Estimate | None:
+    """The plain mean over rules, as the paper reports. A rule that never differs has none."""
+    passed = evidence.verdicts.passed
+    won, lost = passed[0::2] > passed[1::2], passed[0::2] < passed[1::2]
+    if not (differs := (won | lost).any(axis=0)).any():
+        return None
+    won, decided = won[:, differs], (won | lost)[:, differs]
+    weights, ends = stats.prompt_weights(evidence.prompts)
+    draws = (weights @ won + ends[:, 1:]) / (weights @ decided + ends.sum(axis=1, keepdims=True))
+    value = float((won.sum(axis=0) / decided.sum(axis=0)).mean())
+    return stats.from_draws(value, draws.mean(axis=1), int(decided.any(axis=1).sum()))
+
+
+def _rows(evidence: Evidence, reward: Reward) -> Iterator[dict[str, Any]]:
+    scored = reward.combine(evidence.verdicts, evidence.model_scores).rows()
+    ids = [rule.id for rule in evidence.verdicts.rules]
+    for row, cells in zip(scored, evidence.verdicts.cells, strict=True):
+        found = zip(ids, cells, strict=True)
+        row["probabilities"] = {id_: cell for id_, cell in found if not isinstance(cell, str)}
+    for pair, chosen, rejected in zip(evidence.pairs, scored[0::2], scored[1::2], strict=True):
+        yield {
+            "pair": pair.id,
+            "prompt": pair.prompt,
+            "chosen": {"messages": pair.chosen, **chosen},
+            "rejected": {"messages": pair.rejected, **rejected},
+        }

@@ -1,0 +1,92 @@
+"""`autorule audit` and `autorule select`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from autorule import rules as rule_files
+from autorule.cli import findings, options
+from autorule.config import Config
+from autorule.errors import UsageError
+from autorule.run import Run
+
+
+def audit(
+    rules: options.Rules = None,
+    dataset: options.Dataset = None,
+    judge: options.Judge = None,
+    judge_url: options.JudgeUrl = None,
+    reward_model: options.RewardModel = None,
+    examples: Annotated[
+        bool, typer.Option("--examples", help="Also print pairs for and against each rule.")
+    ] = False,
+    columns: options.Columns = None,
+    skip_bad_rows: options.SkipBadRows = None,
+    out: options.Out = None,
+    config: options.ConfigFile = None,
+    assignments: options.Assignments = None,
+) -> None:
+    """Measure rules on held-out pairs, and try to game them."""
+    settings = _settings(
+        config, assignments, out, Run(out or ".").latest_rules() if out else None,
+        rules=rules, dataset=dataset, judge=judge, judge_url=judge_url, reward_model=reward_model,
+        columns=columns, skip_bad_rows=skip_bad_rows,
+    )  # fmt: skip
+
+    from autorule import pipeline
+
+    findings.print_audit(pipeline.audit(settings, out), examples=examples)
+
+
+def select(
+    rules: options.Rules = None,
+    dataset: options.Dataset = None,
+    judge: options.Judge = None,
+    judge_url: options.JudgeUrl = None,
+    reward_model: options.RewardModel = None,
+    max_rules: Annotated[int | None, options.flag("N", "Keep the best N rules at most.")] = None,
+    weights: Annotated[
+        bool | None, typer.Option("--weights", help="Fit a non-negative weight for each rule.")
+    ] = None,
+    refine: Annotated[
+        int | None, options.flag("N", "Rounds of seeking new rules in the pairs that these miss.")
+    ] = None,
+    pairs: options.Pairs = None,
+    teacher: options.Teacher = None,
+    teacher_url: options.TeacherUrl = None,
+    columns: options.Columns = None,
+    skip_bad_rows: options.SkipBadRows = None,
+    out: options.Out = None,
+    config: options.ConfigFile = None,
+    assignments: options.Assignments = None,
+) -> None:
+    """Keep the rules that predict the labels, in DIR/select or as the next version in ./rules."""
+    extracted = out and Run(out).stage("extract").finished
+    settings = _settings(
+        config, assignments, out, Run(out or ".").extracted_rules if extracted else None,
+        rules=rules, dataset=dataset, judge=judge, judge_url=judge_url, reward_model=reward_model,
+        max_rules=max_rules, weights=weights, refine=refine, pairs=pairs, teacher=teacher,
+        teacher_url=teacher_url, columns=columns, skip_bad_rows=skip_bad_rows,
+    )  # fmt: skip
+
+    from autorule import pipeline
+
+    findings.print_selection(*pipeline.select(settings, out))
+
+
+def _settings(
+    file: str | None,
+    assignments: list[str] | None,
+    out: str | None,
+    runs_own_rules: Path | None,
+    **flags: Any,
+) -> Config:
+    """An existing run lends its config, so that the split, judge and reward model are its own."""
+    if out and not file and Run(out).config.is_file():
+        file = str(Run(out).config)
+    config = options.settings(file, assignments, **flags)
+    named = flags["rules"] or runs_own_rules or config.rules
+    if named is None:
+        raise UsageError("No rule file is named. Pass --rules; `autorule rules list` shows some.")
+    return config.with_values({"rules": rule_files.find(named), "out": config.out or out})

@@ -1,0 +1,86 @@
+"""Raw rows from a file of any kind, one at a time. The kind is told by the content first."""
+
+import gzip
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import IO, Any
+
+from autorule.data.readers import json_rows, sheets
+from autorule.data.readers.rows import HeaderTest, Rows, numbered
+from autorule.errors import UsageError, first_line
+from autorule.text import as_text
+
+__all__ = ["STDIN", "SUFFIXES", "HeaderTest", "Rows", "numbered", "read_file"]
+
+STDIN = "-"
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet", ".gz")
+
+_GZIP, _PARQUET, _ZIP, _OLD_EXCEL = b"\x1f\x8b", b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+
+
+def read_file(path: Path, rank_header: HeaderTest) -> Rows:
+    name = "standard input" if str(path) == STDIN else str(path)
+    if str(path) == STDIN or not path.is_file():
+        path = Path(_spooled(str(path), sys.stdin).name)
+    with path.open("rb") as raw:
+        file: Any = gzip.GzipFile(fileobj=raw) if _start(raw).startswith(_GZIP) else raw
+        try:
+            yield from _read(file, name, rank_header)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise UsageError(f"{name} is a damaged gzip file ({error}). Copy it again.") from None
+
+
+def _read(file: IO[bytes], name: str, rank_header: HeaderTest) -> Rows:
+    start = _start(file)
+    if start == _PARQUET:
+        return numbered(_parquet_rows(file, name), name)
+    if start == _ZIP:
+        return sheets.read_xlsx(file, name, rank_header)
+    if start == _OLD_EXCEL:
+        raise UsageError(f"{name} is an old or locked Excel file. Save it as plain XLSX or CSV.")
+    text = as_text(file, name)
+    opening = text.read(4096).lstrip()
+    text.seek(0)
+    if "\0" in opening:
+        raise UsageError(f"Cannot read {name}. Save it as one of: {', '.join(SUFFIXES)}.")
+    suffix = Path(name.lower().removesuffix(".gz")).suffix
+    if suffix not in (".csv", ".tsv") and ("json" in suffix or opening[:1] in "[{"):
+        return json_rows.read(text, name, opening)
+    return sheets.read_csv(text, name, rank_header)
+
+
+def _start(file: IO[bytes]) -> bytes:
+    start = file.read(4)
+    file.seek(0)
+    return start
+
+
+@cache
+def _spooled(pipe: str, stdin: Any) -> IO[bytes]:
+    """A pipe can be read once, and its rows are needed again. The copy goes when we exit."""
+    copy = tempfile.NamedTemporaryFile(prefix="autorule-input-")  # noqa: SIM115
+    if pipe == STDIN:
+        shutil.copyfileobj(stdin.buffer, copy)
+    else:
+        with open(pipe, "rb") as source:
+            shutil.copyfileobj(source, copy)
+    copy.flush()
+    return copy
+
+
+def _parquet_rows(file: IO[bytes], name: str) -> Iterator[Any]:
+    from pyarrow import ArrowException, parquet
+
+    try:
+        table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        for batch in table.iter_batches(batch_size=256, use_threads=False):
+            yield from batch.to_pylist()
+    except (ArrowException, OSError) as error:
+        raise UsageError(
+            f"{name} is not valid Parquet ({first_line(error)}). Export it again."
+        ) from None

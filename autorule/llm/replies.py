@@ -1,0 +1,100 @@
+"""What a server's reply means: an answer, a passing fault, a rejected request, or the end."""
+
+import json
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+from autorule.errors import AutoRuleError, RequestError
+
+# What a reply of the wrong shape raises when it is indexed.
+MALFORMED = (LookupError, TypeError, AttributeError, ValueError, OverflowError, RecursionError)
+
+_BAD_KEY = re.compile(r"invalid_api_key|api key not valid", re.IGNORECASE)
+_NO_CREDIT = re.compile(
+    r"insufficient[_ ](quota|balance|credits)|balance is too low", re.IGNORECASE
+)
+_NO_MODEL = re.compile(
+    r"model_not_found|(not a valid|unknown|invalid) model"
+    r"|\bmodel\b[^,]{0,80}\b(not exist|not found)",
+    re.IGNORECASE,
+)
+
+
+class PassingError(RequestError):
+    """A failure that may be gone on the next try."""
+
+    def __init__(self, message: str, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class RejectedError(RequestError):
+    """The server understood the request, and will not take it as it is."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    url: str
+    status: int
+    headers: Mapping[str, str]
+    text: str
+    key: str
+
+    def answer(self, role: str) -> Any:
+        """The JSON body. Raises as `Endpoint.post` describes."""
+        status = self.status
+        try:
+            body = json.loads(self.text)
+            # Some routers put errors inside a 200.
+            inner = body.get("error") or (body.get("choices") or [{}])[0].get("error")
+        except MALFORMED:
+            body, inner = None, True
+        if 200 <= status < 300:
+            if not inner:
+                return body
+            code = str(inner.get("code")) if isinstance(inner, dict) else ""
+            status = int(code) if re.fullmatch(r"[45]\d\d", code) else 500
+        self.stop_if_refused(role, status)
+        if status == 404 or _NO_MODEL.search(self.text):
+            raise AutoRuleError(
+                f"{self.url} is not a known route or model ({self}). "
+                f"Check {flag(role)} and {flag(role, 'url')}."
+            )
+        if status in (408, 429) or status >= 500:
+            raise PassingError(str(self), self._retry_after())
+        raise RejectedError(str(self))
+
+    def stop_if_refused(self, role: str, status: int) -> None:
+        refusal = f"The {role} at {self.url} refused the call ({self})"
+        if status in (401, 403) or (status >= 400 and _BAD_KEY.search(self.text)):
+            raise AutoRuleError(
+                f"{refusal}. Export a valid key, and name its variable "
+                f"with --set {role}.api_key_env=NAME."
+            )
+        if status == 402 or (status >= 400 and _NO_CREDIT.search(self.text)):
+            raise AutoRuleError(f"{refusal}. Add credit and run it again.")
+
+    def __str__(self) -> str:
+        text = self.text.replace(self.key, "[key]") if self.key else self.text
+        return f"HTTP {self.status}: {' '.join(text.split())[:300]}"
+
+    def _retry_after(self) -> float:
+        """In seconds, or as a date."""
+        value = self.headers.get("Retry-After", "").strip()
+        if re.fullmatch(r"\d{1,9}(\.\d+)?", value):
+            return float(value)
+        try:
+            return parsedate_to_datetime(value).timestamp() - time.time()
+        except ValueError:
+            return 0
+
+
+def flag(role: str, key: str = "model") -> str:
+    """How a user sets one of a role's keys."""
+    if role in ("teacher", "judge", "evaluator"):
+        return f"--{role}" if key == "model" else f"--{role}-{key}"
+    return f"{role}.{key}"

@@ -1,0 +1,113 @@
+"""Chat completions, as each provider happens to speak them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from autorule.chat import COMMON_CONTROL_TOKENS, Message, defuse_messages
+from autorule.console import warn
+from autorule.errors import RequestError
+from autorule.llm.base import Generation, Sampling, split_reasoning
+from autorule.llm.endpoint import Endpoint
+from autorule.llm.replies import MALFORMED, RejectedError
+
+_WORD = re.compile(r"\w+")
+_SMALLEST_CONTEXT = 256
+
+
+class ChatClient:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self._renamed: dict[str, str | None] = {}  # None drops a parameter.
+        self._doubts_usage = False
+
+    def complete(self, messages: Sequence[Message], affinity: Any, **parameters: Any) -> Any:
+        """A parameter that the server rejects is renamed or dropped, and the call made again."""
+        messages = defuse_messages(messages, COMMON_CONTROL_TOKENS)
+        renamed = dict(self._renamed)
+        while True:
+            sent = {new: v for name, v in parameters.items() if (new := renamed.get(name, name))}
+            try:
+                reply = self.endpoint.post(
+                    "chat/completions", {"messages": messages, **sent}, affinity
+                )
+                break
+            except RejectedError as error:
+                if not (change := _adaptation(str(error), sent)):
+                    raise
+                renamed |= change
+        for name in renamed.keys() - self._renamed.keys():
+            if renamed[name] is None and name in ("temperature", "max_tokens"):
+                warn(f"the {self.endpoint.role} rejects its {name}, so its own default is used.")
+        self._renamed |= renamed
+        self._require_whole_prompt(messages, reply)
+        return reply
+
+    def _require_whole_prompt(self, messages: Sequence[Message], reply: Any) -> None:
+        """Some servers cut a prompt to their context without a word. A word is a token or more."""
+        read, _ = _usage(reply)
+        words = sum(len(_WORD.findall(message["content"])) for message in messages)
+        if not read or read >= 0.9 * words:
+            return
+        finding = f"the server read {read} tokens of a longer prompt"
+        if read >= _SMALLEST_CONTEXT:
+            raise RequestError(f"{finding}, so it cut it (raise the server's context length)")
+        if not self._doubts_usage:  # Too few for any context: more likely it counts oddly.
+            self._doubts_usage = True
+            warn(f"by its own count, {finding}. Check that it does not cut prompts.")
+
+
+def _adaptation(complaint: str, sent: dict[str, Any]) -> dict[str, str | None]:
+    complaint = complaint.lower()
+    if "logprob" in complaint and "logprobs" in sent:
+        return {"logprobs": None, "top_logprobs": None}
+    if "temperature" in complaint and "temperature" in sent:
+        return {"temperature": None}
+    if not (limit := sent.get("max_tokens")) or "max_tokens" not in complaint:
+        return {}
+    if "max_completion_tokens" in complaint and re.search("support|instead", complaint):
+        return {"max_tokens": "max_completion_tokens"}
+    # A large limit can exceed the server's own. A small one is the judge's, and must stay.
+    return {"max_tokens": None} if limit >= _SMALLEST_CONTEXT else {}
+
+
+def _usage(reply: Any) -> tuple[int, int]:
+    usage = reply.get("usage") if isinstance(reply.get("usage"), dict) else {}
+    read, written = (usage.get(name) for name in ("prompt_tokens", "completion_tokens"))
+    return read if type(read) is int else 0, written if type(written) is int else 0
+
+
+class EndpointModel:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._client = ChatClient(endpoint)
+
+    def generate(
+        self, conversations: Sequence[Sequence[Message]], sampling: Sampling
+    ) -> Iterator[tuple[int, Generation]]:
+        return self._client.endpoint.each(lambda each: self._one(each, sampling), conversations)
+
+    def _one(self, messages: Sequence[Message], sampling: Sampling) -> Generation:
+        try:
+            reply = self._client.complete(
+                messages, messages, max_tokens=sampling.max_tokens, temperature=sampling.temperature
+            )
+            choice = reply["choices"][0]
+            message = choice["message"]
+            inline, text = split_reasoning(_joined(message.get("content")))
+            reasoning = (
+                _joined(message.get("reasoning") or message.get("reasoning_content"))
+                or _joined(message.get("reasoning_details"))
+                or inline
+            )
+            cut_short = choice.get("finish_reason") == "length"
+            return Generation(text, reasoning.strip(), cut_short, tokens=_usage(reply))
+        except RequestError as error:
+            return Generation(error=str(error))
+        except MALFORMED:
+            return Generation(error="the server's reply is not a chat completion")
+
+
+def _joined(content: Any) -> str:
+    """Text, null, or a list of parts."""
+    parts = content if isinstance(content, list) else [{"text": content}]
+    return "".join(part.get("text") or "" for part in parts).encode(errors="replace").decode()

@@ -1,0 +1,101 @@
+"""What the reward says of a batch of responses."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from autorule.judge import Verdicts
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One value for each response. NaN means that it could not be scored."""
+
+    verdicts: Verdicts
+    rule_mean: np.ndarray
+    reward: np.ndarray
+    model_score: np.ndarray | None  # Standardised.
+    above_floor: np.ndarray | None
+
+    def rewards(self) -> list[float | None]:
+        return [_or_none(value) for value in self.reward]
+
+    def rows(self) -> list[dict[str, Any]]:
+        """What `autorule score` prints."""
+        rows = []
+        for index, passed in enumerate(self.verdicts.passed):
+            row: dict[str, Any] = {
+                "score": _or_none(self.rule_mean[index]),
+                "verdicts": {
+                    rule.id: None if np.isnan(verdict) else int(verdict)
+                    for rule, verdict in zip(self.verdicts.rules, passed, strict=True)
+                },
+            }
+            if self.model_score is not None:
+                row["reward"] = _or_none(self.reward[index])
+            if reasons := self.verdicts.reasons(index):
+                row["missing"] = reasons
+            rows.append(row)
+        return rows
+
+    def metrics(self) -> dict[str, float]:
+        """Means over the responses, leaving out what is missing."""
+        passed = self.verdicts.passed
+        columns = {
+            "reward/rule_mean": self.rule_mean,
+            "reward/model": self.model_score,
+            "reward/above_floor": self.above_floor,
+            "reward/unscored": np.isnan(self.reward),
+            "reward/patched": self._patched,
+            "judge/missing": np.isnan(passed).ravel(),
+            "judge/shortened": np.array(self.verdicts.shortened),
+        }
+        columns |= {f"rules/{r.id}": passed[:, at] for at, r in enumerate(self.verdicts.rules)}
+        return {
+            name: float(np.nanmean(values))
+            for name, values in columns.items()
+            if values is not None and not np.isnan(values).all()
+        }
+
+    def counts(self) -> Counter[str]:
+        return Counter(
+            responses=len(self.reward),
+            unscored=int(np.isnan(self.reward).sum()),
+            patched=int(self._patched.sum()),
+            missing_verdicts=self.verdicts.failures.total(),
+            shortened_for_judge=sum(self.verdicts.shortened),
+        )
+
+    @property
+    def failure(self) -> str | None:
+        """The commonest reason why a response has no reward, if any has none."""
+        if not np.isnan(self.reward).any():
+            return None
+        if np.isnan(self.rule_mean).any():
+            return self.verdicts.failures.most_common(1)[0][0]
+        return "the reward model gave no score"
+
+    @property
+    def _patched(self) -> np.ndarray:
+        """Scored, though some of its verdicts are missing."""
+        return np.isnan(self.verdicts.passed).any(axis=1) & ~np.isnan(self.reward)
+
+
+def rule_mean(verdicts: Verdicts, max_missing: float) -> np.ndarray:
+    """The weighted mean, or NaN where too many verdicts are missing.
+
+    A missing verdict takes its rule's stored pass rate. With none stored, it is left out.
+    """
+    missing = np.isnan(verdicts.passed)
+    rates = [np.nan if rule.pass_rate is None else rule.pass_rate for rule in verdicts.rules]
+    values = np.where(missing, rates, verdicts.passed)
+    weights = np.array([rule.weight for rule in verdicts.rules]) * ~np.isnan(values)
+    scorable = (missing.mean(axis=1) <= max_missing) & ~missing.all(axis=1)
+    totals = np.nansum(values * weights, axis=1)
+    return np.divide(totals, weights.sum(axis=1), out=np.full(len(values), np.nan), where=scorable)
+
+
+def _or_none(value: float) -> float | None:
+    return None if np.isnan(value) else float(value)

@@ -1,0 +1,104 @@
+"""Stop every rank at one step, and leave a checkpoint that a rerun can trust."""
+
+import copy
+import shutil
+import signal
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import gather_object
+from transformers import TrainerCallback
+
+from autorule.files import read_versioned, write_json
+from autorule.run import FORMAT, WHOLE_CHECKPOINT, StageFolder
+
+
+class Checkpoints(TrainerCallback):
+    """The stock trainer can save only at a step's end.
+
+    So a step that must not count is run to its end and then undone: its gradients are dropped,
+    and the step number, the schedule and the random state are put back before the save.
+    """
+
+    def __init__(self, folder: StageFolder) -> None:
+        self._folder = folder
+        self.resume_from = folder.last_checkpoint
+        saved = self.resume_from and read_versioned(self.resume_from / WHOLE_CHECKPOINT, FORMAT)
+        self.counts: Counter[str] = Counter(saved["counts"] if saved else {})
+        self._was_finished = bool(saved and saved["finished"])
+        self.terminated = False
+        self.failure: str | None = None  # Why training stopped short, on every rank alike.
+        self.is_undoing = False
+
+    @contextmanager
+    def catching_sigterm(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        before = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "terminated", True))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, before)
+
+    def abandon_step(self, failure: str | None) -> None:
+        """To be called on every rank."""
+        self.failure, self.is_undoing = failure, True
+        for group in self._optimizer.param_groups:  # DeepSpeed steps before any callback can act.
+            group["lr"] = 0.0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._saved_step = state.global_step
+        if state.is_world_process_zero:
+            for checkpoint in self._folder.checkpoints.glob("checkpoint-*"):
+                if not (checkpoint / WHOLE_CHECKPOINT).exists():
+                    shutil.rmtree(checkpoint)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._optimizer = parts["optimizer"]
+        self._rates = [group["lr"] for group in self._optimizer.param_groups]
+        self._schedule = copy.deepcopy(parts["lr_scheduler"].state_dict())
+        self._epoch, self._random = state.epoch, torch.get_rng_state()
+        self._gpu_random = torch.cuda.get_rng_state() if args.device.type == "cuda" else None
+        if self._was_finished:  # Resumed from its last step, the trainer would take one more.
+            self.abandon_step(None)
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self.is_undoing:
+            parts["model"].zero_grad(set_to_none=True)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self.is_undoing:
+            self._undo(state, parts["lr_scheduler"])
+            control.should_log = False
+        elif any(gather_object([self.terminated])) and not control.should_training_stop:
+            self.failure = "Stopped by SIGTERM."
+        else:
+            return
+        control.should_evaluate, control.should_training_stop = False, True
+        control.should_save = state.global_step > self._saved_step
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_save &= state.global_step > self._saved_step
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        PartialState().wait_for_everyone()  # Each rank writes files of its own.
+        self._saved_step = state.global_step
+        if state.is_world_process_zero:
+            finished = control.should_training_stop and not self.failure
+            marker = self._folder.checkpoints / f"checkpoint-{state.global_step}" / WHOLE_CHECKPOINT
+            write_json(marker, {"format": FORMAT, "finished": finished, "counts": self.counts})
+
+    def _undo(self, state: Any, scheduler: Any) -> None:
+        state.global_step, state.epoch = state.global_step - 1, self._epoch
+        scheduler.load_state_dict(self._schedule)
+        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = rate
+        torch.set_rng_state(self._random)
+        if self._gpu_random is not None:
+            torch.cuda.set_rng_state(self._gpu_random)

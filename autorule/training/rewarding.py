@@ -1,0 +1,134 @@
+"""The reward as our own GRPO run calls it: patient in an outage, and in step on every rank."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from accelerate import PartialState
+from accelerate.utils import gather_object
+
+from autorule.chat import Response
+from autorule.config import GrpoConfig
+from autorule.console import say
+from autorule.errors import AutoRuleError
+from autorule.judge import Verdicts
+from autorule.reward import Reward, Scores
+from autorule.reward.combined import MAX_DEAD_BATCHES, is_outage, to_responses
+from autorule.training import gaming
+from autorule.training.checkpoints import Checkpoints
+from autorule.training.sampling import Sampler
+
+_LONGEST_PAUSE_SECONDS = 15
+_PROBE_PROMPT = ({"role": "user", "content": "Are you there?"},)
+
+# TRL would print the whole prompt and reply of a row that has no reward. They are counted here.
+logging.getLogger("trl.trainer.grpo_trainer").addFilter(
+    lambda record: "returned None" not in record.getMessage()
+)
+
+
+@dataclass(frozen=True)
+class _Slice:
+    """One rank's share of a rollout."""
+
+    responses: Sequence[Response]
+    observed: tuple[Verdicts, np.ndarray | None] | None
+    problem: str | None = None
+    is_hopeless: bool = False  # Waiting cannot help, as with a refused key.
+
+
+class TrainingReward:
+    def __init__(
+        self,
+        reward: Reward,
+        settings: GrpoConfig,
+        checkpoints: Checkpoints,
+        sampler: Sampler | None,
+    ) -> None:
+        self.__name__ = reward.__name__
+        self._reward, self._settings = reward, settings
+        self._checkpoints, self._sampler = checkpoints, sampler
+        self._dead_batches = 0
+
+    def __call__(
+        self,
+        prompts: Sequence[Any],
+        completions: Sequence[Any],
+        log_metric: Callable[[str, float], None],
+        sample: Sequence[int] | None = None,
+        **_: Any,
+    ) -> list[float | None]:
+        responses = to_responses(prompts, completions)
+        if sample is not None and self._sampler:
+            return self._sampler.score(sample, responses)
+        if self._checkpoints.is_undoing or not (slices := self._patiently(responses)):
+            return [None] * len(responses)
+
+        everyones = [response for each in slices for response in each.responses]
+        scores = self._combined(slices)
+        self._dead_batches = self._dead_batches + 1 if is_outage(everyones, scores) else 0
+        if self._dead_batches >= MAX_DEAD_BATCHES:
+            self._checkpoints.abandon_step(
+                f"Nothing was scored in {MAX_DEAD_BATCHES} rollouts in a row: {scores.failure}"
+            )
+            return [None] * len(responses)
+        self._checkpoints.counts.update(scores.counts())
+        for name, value in (scores.metrics() | gaming.signs(everyones, self._reward.rules)).items():
+            log_metric(name, value)
+        start = sum(len(each.responses) for each in slices[: PartialState().process_index])
+        return scores.rewards()[start : start + len(responses)]
+
+    def _patiently(self, responses: Sequence[Response]) -> list[_Slice] | None:
+        """Every rank's slice, or None on every rank. Ranks meet after each try, so none hangs."""
+        patience, own = self._settings.outage_seconds, self._observe(responses)
+        start, pause = time.monotonic(), 1
+        while True:
+            has_waited = time.monotonic() - start >= patience
+            reports = gather_object([(own, has_waited, self._checkpoints.terminated)])
+            slices, waited, terminated = zip(*reports, strict=True)
+            if not (problems := [each.problem for each in slices if each.problem]):
+                if pause > 1:
+                    say("Scoring works again.")
+                return list(slices)
+            if any(each.is_hopeless for each in slices):
+                failure = next(str(each.problem) for each in slices if each.is_hopeless)
+            elif any(terminated):
+                failure = "Stopped by SIGTERM."
+            elif any(waited):
+                failure = f"Scoring has been down for {patience:g} seconds: {problems[0]}"
+            else:
+                if pause == 1:
+                    say(
+                        f"Scoring is down on {len(problems)} of {len(slices)} ranks: "
+                        f"{problems[0]}\n"
+                        f"All ranks wait up to {patience:g} seconds (grpo.outage_seconds)."
+                    )
+                time.sleep(min(pause, _LONGEST_PAUSE_SECONDS, patience))
+                own, pause = self._observe(responses) if own.problem else own, pause * 2
+                continue
+            self._checkpoints.abandon_step(failure)
+            return None
+
+    def _observe(self, responses: Sequence[Response]) -> _Slice:
+        reward = self._reward
+        try:
+            observed = reward.observe(responses)
+            scores = reward.combine(*observed)
+            if not scores.failure or self._answers_a_probe():
+                return _Slice(responses, observed)
+            return _Slice(responses, None, scores.failure)
+        except AutoRuleError as error:
+            return _Slice(responses, None, str(error), is_hopeless=True)
+
+    def _answers_a_probe(self) -> bool:
+        """Tells an outage from replies that fail for reasons of their own. No cache holds this."""
+        probe = Response(_PROBE_PROMPT, f"Yes. It is {time.time_ns()}.")  # type: ignore[arg-type]
+        return not self._reward.evaluate([probe]).failure
+
+    def _combined(self, slices: Sequence[_Slice]) -> Scores:
+        verdicts, raw = zip(*(each.observed for each in slices if each.observed), strict=True)
+        stacked = Verdicts.stacked(self._reward.rules.rules, verdicts)
+        return self._reward.combine(stacked, None if raw[0] is None else np.concatenate(raw))
