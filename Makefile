@@ -7,7 +7,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
 
-.PHONY: install run test test-vllm lint
+.PHONY: install run test test-vllm test-trainers lint
 
 install: .venv/installed
 
@@ -19,6 +19,10 @@ test: install
 
 test-vllm: install .venv-vllm/installed
 	$(BIN)/pytest -m vllm -s
+
+test-trainers: install
+	tests/other_trainers/install.sh .venv/other-trainers
+	$(BIN)/pytest -m trainers
 
 lint: install
 	$(BIN)/ruff check .

@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from autorule.errors import AutoRuleError, UsageError
     from autorule.reward import Reward
     from autorule.rules import Rule, RuleSet
+    from autorule.verl import compute_score
 
-__all__ = ["AutoRuleError", "Reward", "Rule", "RuleSet", "UsageError"]
+__all__ = ["AutoRuleError", "Reward", "Rule", "RuleSet", "UsageError", "compute_score"]
 
 _MODULES = {
     "AutoRuleError": "errors",
@@ -20,6 +21,7 @@ _MODULES = {
     "Reward": "reward",
     "Rule": "rules",
     "RuleSet": "rules",
+    "compute_score": "verl",
 }
 
 

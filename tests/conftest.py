@@ -1,13 +1,18 @@
 import json
+import os
 import socket
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import servers
 import tiny
+import torch
 import yaml
 from hypothesis import settings
+from safetensors.torch import load_file
 
 from autorule.cli import main
 
@@ -15,10 +20,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 REPOSITORY = Path(__file__).parent.parent
+SHARED_DATA = REPOSITORY.parent / "shared" / "data"
 
 # For tests that count a judge's requests, or script its failures.
 BARE_JUDGE = {"judge.startup_check": False, "judge.cache": False}
 BARE_JUDGE_FLAGS = [f"--set={key}=false" for key in BARE_JUDGE]
+RULES_ALONE = ["--set=sft.enabled=false", "--set=rm.enabled=false"]
 
 
 @dataclass
@@ -44,6 +51,19 @@ def read_rows(path):
 
 def read_json(path):
     return json.loads(Path(path).read_text())
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+def same_weights(first, second):
+    ours, theirs = (load_file(Path(folder) / "model.safetensors") for folder in (first, second))
+    return all(torch.equal(ours[name], theirs[name]) for name in ours)
 
 
 def free_port():
@@ -145,8 +165,50 @@ def tiny_config(chat_model, cross_encoder, entailment_model):
         "extract": {"pairs": 12},
         "sft": {"trainer": dict(steps)},
         "rm": {"base": cross_encoder, "trainer": dict(steps)},
+        "select": {"strict": False},
+        "audit": {"probe_prompts": 0},
         "grpo": {"trainer": steps | rollouts},
         "eval": {"prompts": 4, "max_tokens": 8},
     }
     Path("tiny.yaml").write_text(yaml.safe_dump(values))
     return "tiny.yaml"
+
+
+@pytest.fixture
+def train(autorule, tiny_config, rules_file):
+    def run(*arguments, out="run", expect=0):
+        command = ["train", "--config", tiny_config, "--rules", rules_file, "--out", out]
+        return autorule(*command, *arguments, expect=expect)
+
+    return run
+
+
+@pytest.fixture
+def reward_config(serve, rules_file, cross_encoder):
+    values = {
+        "dtype": "float32",
+        "rules": rules_file,
+        "data": {"source": "helpdesk"},
+        "judge": {"url": serve(servers.chat_judge).url},
+        "reward_model": {"model": cross_encoder},
+    }
+    Path("reward.yaml").write_text(yaml.safe_dump(values))
+    return str(Path("reward.yaml").absolute())
+
+
+@pytest.fixture
+def reward_server(autorule):
+    """Starts `autorule serve reward`, and gives its URL once it is up."""
+    servers = []
+
+    def start(*arguments, **variables):
+        port = free_port()
+        command = [sys.executable, "-m", "autorule", "serve", "reward", f"--port={port}"]
+        servers.append(subprocess.Popen([*command, *arguments], env=os.environ | variables))
+        autorule("serve", "wait", f"http://127.0.0.1:{port}", "--timeout=180")
+        return f"http://127.0.0.1:{port}"
+
+    yield start
+    for server in servers:
+        server.kill()
+        server.wait()

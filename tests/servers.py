@@ -4,6 +4,8 @@ import json
 import math
 import re
 import threading
+import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -20,7 +22,7 @@ class Http:
 class Server:
     """Answers each POST with `script(body)`, and keeps the bodies in `requests`."""
 
-    def __init__(self, script, card, metrics):
+    def __init__(self, script, card, metrics, port=0):
         self.script, self.requests, self.authorizations = script, [], []
         owner = self
 
@@ -28,6 +30,8 @@ class Server:
             def do_GET(self):
                 if self.path == "/v1/models":
                     self.send({"data": [card]})
+                elif self.path == "/health":
+                    self.send(b"")
                 else:
                     self.send(metrics(owner).encode() if metrics else Http(404))
 
@@ -38,6 +42,9 @@ class Server:
                 self.send(owner.script(body))
 
             def send(self, answer):
+                if callable(answer):
+                    answer(self)
+                    return
                 answer = answer if isinstance(answer, Http) else Http(200, answer)
                 body = answer.body
                 payload = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -53,13 +60,27 @@ class Server:
         class Listener(ThreadingHTTPServer):
             request_queue_size = 128
 
-        self._http = Listener(("127.0.0.1", 0), Handler)
+        self._http = Listener(("127.0.0.1", port), Handler)
         self.url = f"http://127.0.0.1:{self._http.server_port}/v1"
         threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()
 
     def close(self):
         self._http.shutdown()
         self._http.server_close()
+
+
+def drop(handler):
+    """An answer that closes the connection without a word."""
+
+
+def trickle(handler):
+    """An answer of blank lines, for as long as the client listens."""
+    handler.send_response(200)
+    handler.end_headers()
+    with suppress(OSError):
+        while True:
+            handler.wfile.write(b"\n")
+            time.sleep(0.05)
 
 
 def chat_reply(content, finish_reason="stop", **fields):
@@ -117,6 +138,10 @@ def meets(question):
 
 def chat_judge(body):
     return chat_reply("Yes" if meets(last_message(body)) else "No.")
+
+
+def likes_e(body):
+    return chat_reply("Yes" if between(last_message(body), "reply").count("e") >= 3 else "No")
 
 
 def vllm_judge(tokenizer, mass=0.99):

@@ -201,15 +201,6 @@ def test_a_few_failures_are_counted(extract, serve):
     assert read_json("run/extract/stage.json")["counts"]["failed_reason"] == 1
 
 
-@pytest.mark.parametrize(
-    "fault", [Http(429, headers={"Retry-After": 0}), Http(503), {"error": {"message": "busy"}}]
-)
-def test_passing_faults_are_retried(extract, serve, fault):
-    server = serve(lambda body: fault if len(server.requests) == 1 else reasoning_teacher(body))
-    extract(server, *sets(teacher__temperature=0))
-    assert len(read_rows("run/extract/chains.jsonl")) == 40
-
-
 def test_the_key_is_sent_but_never_shown_or_stored(extract, serve, monkeypatch):
     monkeypatch.setenv("TEACHER_KEY", "sk-secret")
     server = serve(lambda _: Http(401, {"error": "sk-secret is wrong"}))

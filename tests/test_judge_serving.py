@@ -108,7 +108,7 @@ def test_the_start_up_check_refuses_a_judge_that_is_not_answering(score, serve, 
 def test_the_start_up_check_warns_only_of_a_judge_that_cannot_tell(score, serve):
     def knows(body):
         question = last_message(body)
-        about_space = "planet." in question.splitlines()[-2] or "astronomy" in question
+        about_space = "planet." in question.splitlines()[-1] or "astronomy" in question
         return chat_reply("Yes" if about_space == ("Jupiter" in question) else "No")
 
     assert "cannot tell" in score("--judge-url", serve(lambda _: chat_reply("Yes")).url).err

@@ -1,12 +1,16 @@
+import json
+import shutil
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tiny
 import torch
-from conftest import BARE_JUDGE
+from conftest import BARE_JUDGE, read_json, sets
 from servers import Http, chat_judge, last_message
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers.integrations import deepspeed
 
 from autorule import AutoRuleError, Reward, UsageError
 from autorule.config import DataConfig
@@ -112,3 +116,61 @@ def test_a_plain_language_model_is_not_a_reward_model(reward_with, chat_model):
 def test_the_floor_needs_pairs(reward_with, cross_encoder):
     with pytest.raises(UsageError, match=r"reward\.floor=null"):
         reward_with(reward_model__model=cross_encoder, reward__floor=0.3)
+
+
+def test_a_head_that_the_weights_lack_is_refused(reward_with, chat_model):
+    shutil.copytree(chat_model, "rm")
+    config = read_json("rm/config.json")
+    config |= {"architectures": ["LlamaForSequenceClassification"], "id2label": {0: "score"}}
+    Path("rm/config.json").write_text(json.dumps(config))
+    with pytest.raises(UsageError, match="no trained head"):
+        reward_with(reward_model__model="rm")
+
+
+def test_a_lora_reward_model_reloads_with_its_head(reward_with, train):
+    train("--stage=rm", *sets(rm={"base": None, "lora": {"rank": 2}}))
+    whole, adapter = (
+        reward_with(reward_model__model=f"run/rm/{name}")(prompts=PROMPTS, completions=REPLIES)
+        for name in ("model", "adapter")
+    )
+    assert adapter == pytest.approx(whole, abs=1e-4)
+
+
+def test_a_served_reward_model_sees_one_start_token_and_scores_the_same(reward_with, serve):
+    tokenizer = tiny.chat_tokenizer()
+    tokenizer.chat_template = "<|pad|>" + tiny.CHAT_TEMPLATE
+    tokenizer.bos_token, tokenizer.add_bos_token = "<|pad|>", True
+    folder = tiny.save("rm", tokenizer, "llama", classifier=True, num_labels=1)
+    assert AutoTokenizer.from_pretrained(folder)("a").input_ids[0] == 0
+    model = AutoModelForSequenceClassification.from_pretrained(folder)
+
+    def classify(body):
+        if "poison" in tokenizer.decode(body["input"]):
+            return Http(400)
+        score = model(torch.tensor([body["input"]])).logits[0]
+        return {
+            "data": [{"probs": (score.sigmoid() if body["use_activation"] else score).tolist()}]
+        }
+
+    server = serve(classify)
+    served = reward_with(reward_model__model=folder, reward_model__url=server.url)
+    here = reward_with(reward_model__model=folder)(prompts=PROMPTS, completions=REPLIES)
+    assert served(prompts=PROMPTS, completions=REPLIES) == pytest.approx(here, abs=1e-4)
+    assert {body["input"].count(0) for body in server.requests} == {1}
+    assert served(prompts=["a"], completions=["poison"]) == [None]
+
+
+def test_the_reward_model_loads_outside_zero_3(reward_with, cross_encoder):
+    class Zero3:
+        config = ({"zero_optimization": {"stage": 3}},)
+
+        def is_zero3(self):
+            return True
+
+    deepspeed.set_hf_deepspeed_config(active := Zero3())
+    try:  # Inside it, loading would import deepspeed and fail.
+        reward = reward_with(reward_model__model=cross_encoder)
+        assert deepspeed.deepspeed_config() is active.config
+    finally:
+        deepspeed.unset_hf_deepspeed_config()
+    assert reward(prompts=["a"], completions=["b"]) != [None]

@@ -124,7 +124,7 @@ def test_a_long_conversation_loses_its_middle_and_never_the_question(score, serv
     assert all(900 < len(prompt) < 1024 for prompt in server.requests[0]["prompt"])
     text = questions(server)[0]
     assert all(part in text for part in ("You check", "OPEN", "CLOSE", "[...]"))
-    assert text.endswith("The reply says alpha.\nYes or No?<|im_end|>\n<|im_start|>assistant\n")
+    assert text.endswith("The reply says alpha.<|im_end|>\n<|im_start|>assistant\n")
 
 
 def test_control_tokens_and_tags_in_a_reply_stay_text(score, serve_vllm):

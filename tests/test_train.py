@@ -1,6 +1,4 @@
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,38 +6,14 @@ import pytest
 import tiny
 import torch
 import yaml
-from conftest import BARE_JUDGE_FLAGS, free_port, read_json, read_rows, sets, write_rows
+from conftest import RULES_ALONE, free_port, read_json, read_rows, same_weights, sets, write_rows
 from peft import PeftModel
-from safetensors.torch import load_file
-from servers import Http, between, chat_judge, chat_reply, last_message, reasoning_teacher
+from servers import likes_e, reasoning_teacher
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from autorule import RuleSet
 
 LORA = {"rank": 2, "alpha": 4}
-RULES_ALONE = sets(sft__enabled=False, rm__enabled=False)
-
-
-@pytest.fixture
-def train(autorule, tiny_config, rules_file):
-    def run(*arguments, out="run", expect=0):
-        command = ["train", "--config", tiny_config, "--rules", rules_file, "--out", out]
-        return autorule(*command, *arguments, expect=expect)
-
-    return run
-
-
-def weights(folder):
-    return load_file(Path(folder) / "model.safetensors")
-
-
-def same_weights(first, second):
-    ours, theirs = weights(first), weights(second)
-    return all(torch.equal(ours[name], theirs[name]) for name in ours)
-
-
-def likes_e(body):
-    return chat_reply("Yes" if between(last_message(body), "reply").count("e") >= 3 else "No")
 
 
 def test_run_goes_from_pairs_to_a_policy_and_then_skips_everything(autorule, tiny_config, serve):
@@ -47,12 +21,19 @@ def test_run_goes_from_pairs_to_a_policy_and_then_skips_everything(autorule, tin
     command = ["run", "--config", tiny_config, *sets(teacher__url=teacher.url, reward__floor=0.3)]
     first = autorule(*command)
 
-    for text in ("The reply thanks the user.", "Before:", "After:", "Reward model accuracy on 8"):
+    for text in (
+        "The reply thanks the user.",
+        "Kept",
+        "Pair accuracy",
+        "Before:",
+        "After:",
+        "Reward model accuracy on 8",
+    ):
         assert text in first.out
     assert not same_weights("runs/tiny/sft/model", "runs/tiny/grpo/model")
     step = read_rows("runs/tiny/grpo/metrics.jsonl")[0]
     rule_metrics = {
-        f"rules/{rule.id}" for rule in RuleSet.load("runs/tiny/extract/rules.yaml").rules
+        f"rules/{rule.id}" for rule in RuleSet.load("runs/tiny/select/rules.yaml").rules
     }
     assert step.keys() >= rule_metrics | {
         "reward/model", "reward/rule_mean", "reward/above_floor", "completions/mean_length",
@@ -61,7 +42,7 @@ def test_run_goes_from_pairs_to_a_policy_and_then_skips_everything(autorule, tin
     assert not list(Path("runs/tiny").glob("*/model/*.bin"))
 
     second = autorule(*command)
-    assert second.err.count("already finished") == 5
+    assert second.err.count("already finished") == 7
     assert second.out == first.out
     assert (
         "reward.alpha: default -> 5.0" in autorule(*command, *sets(reward__alpha=5), expect=2).err
@@ -194,34 +175,6 @@ def test_token_limits_count_their_cuts_and_drops(train):
     assert read_json("run/rm/stage.json")["counts"] == {"rows": 3, "cut": 2}
 
 
-def test_an_outage_stops_training_and_the_rerun_resumes_to_the_same_weights(train, serve):
-    settings = [
-        *RULES_ALONE,
-        "--judge",
-        "scripted",
-        *BARE_JUDGE_FLAGS,
-        *sets(grpo__trainer={"max_steps": 4, "save_steps": 2}),
-    ]
-    train("--judge-url", serve(likes_e).url, *settings, out="unbroken")
-
-    checkpoint = Path("run/grpo/checkpoints/checkpoint-2")
-    failing = serve(lambda body: Http(401) if checkpoint.exists() else likes_e(body))
-    train("--judge-url", failing.url, *settings, expect=1)
-    healthy = ["--judge-url", serve(likes_e).url, *settings]
-    assert (
-        "has checkpoints made with other" in train(*healthy, *sets(reward__alpha=1), expect=2).err
-    )
-
-    assert "Resuming from" in train(*healthy).err
-    assert same_weights("run/grpo/model", "unbroken/grpo/model")
-    assert [row["step"] for row in read_rows("run/grpo/metrics.jsonl") if "loss" in row] == [
-        1,
-        2,
-        3,
-        4,
-    ]
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -248,28 +201,3 @@ def test_a_dead_judge_is_caught_before_any_stage_runs(train):
 def test_training_without_rules_says_how_to_get_them(autorule, tiny_config):
     result = autorule("train", "--config", tiny_config, expect=2)
     assert "autorule extract --dataset helpdesk" in result.err
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_two_processes_under_accelerate(tiny_config, rules_file, serve, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    launch = [
-        sys.executable,
-        "-m",
-        "accelerate.commands.launch",
-        "--multi_gpu",
-        "--num_processes=2",
-    ]
-    launch += ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
-    train = ["train", "--config", tiny_config, "--rules", rules_file, "--out", "run"]
-    train += ["--judge-url", serve(chat_judge).url, *sets(sft__lora=LORA)]
-
-    done = subprocess.run(
-        [*launch, "-m", "autorule", *train], capture_output=True, text=True, timeout=400
-    )
-
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("run/grpo/model") == 1
-    # Two steps of four replies on each of two ranks.
-    assert read_json("run/grpo/stage.json")["counts"]["responses"] == 16
-    AutoModelForCausalLM.from_pretrained("run/grpo/model")

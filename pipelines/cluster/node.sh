@@ -22,7 +22,7 @@ trap '[[ -n $trainer ]] && kill "$trainer" && wait "$trainer"; kill $(jobs -p) 2
 
 serve() {  # Starts a server and waits for its URLs. Fails if the server ends first.
   local urls=$1; shift
-  autorule serve "$@" &
+  autorule serve "$@" ${VLLM_PYTHON:+--python "$VLLM_PYTHON"} &
   local server=$!
   until autorule serve wait "$urls" --timeout 5 2>/dev/null; do kill -0 "$server"; done
 }

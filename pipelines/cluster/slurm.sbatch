@@ -36,7 +36,8 @@ on_one_node=(srun --nodes=1 --ntasks=1 --gpus-per-node="$GPUS_PER_NODE")
 
 serve() {  # Starts a server on a node and waits for its URLs. Fails if the server ends first.
   local node=$1 urls=$2; shift 2
-  "${on_one_node[@]}" --nodelist="$node" autorule serve "$@" --host "$node" --gpus "$gpus" &
+  "${on_one_node[@]}" --nodelist="$node" autorule serve "$@" --host "$node" --gpus "$gpus" \
+    ${VLLM_PYTHON:+--python "$VLLM_PYTHON"} &
   local server=$!
   until autorule serve wait "$urls" --timeout 5 2>/dev/null; do kill -0 "$server"; done
 }
