@@ -237,14 +237,26 @@ class GrpoConfig(TrainingConfig):
     max_prompt_tokens: PositiveInt = 1024
     rollouts: Literal["transformers", "colocate", "server"] = "transformers"
     rollout_url: BaseUrl = "http://127.0.0.1:8000/v1"
+    length_penalty: PositiveInt | None = None
     outage_seconds: Annotated[float, Field(ge=0)] = 600
     monitor: MonitorConfig = MonitorConfig()
 
 
+class EvaluatorConfig(ServedModelConfig):
+    max_tokens: PositiveInt = 4096
+
+
 class EvalConfig(Schema):
-    prompts: PositiveInt = 32
+    policies: tuple[str, ...] = ()
+    baseline: str | None = None
+    source: str | None = None
+    prompts: PositiveInt = 1000
+    mt_bench: Literal["test", "all"] = "test"
     temperature: Temperature = 0.7
-    max_tokens: PositiveInt = 256
+    max_tokens: PositiveInt = 1024
+    batch_size: PositiveInt = 32
+    api_key_env: str | None = None
+    difficulty: str | None = None
 
 
 class Config(Schema):
@@ -263,6 +275,7 @@ class Config(Schema):
     second_judge: JudgeConfig | None = None
     policy: ModelConfig = ModelConfig()
     reward_model: RewardModelConfig = RewardModelConfig()
+    evaluator: EvaluatorConfig = EvaluatorConfig()
     extract: ExtractConfig = ExtractConfig()
     sft: SftConfig = SftConfig()
     rm: RmConfig = RmConfig()

@@ -81,12 +81,21 @@ class Pretrained:
     def causal_model(self, dtype: str) -> Any:
         from transformers import AutoModelForCausalLM
 
-        return self._from_pretrained(AutoModelForCausalLM, dtype=dtype)
+        return self._merged(self.base._from_pretrained(AutoModelForCausalLM, dtype=dtype))
 
     def classifier(self, dtype: str, **options: Any) -> Any:
         from transformers import AutoModelForSequenceClassification
 
-        return self._from_pretrained(AutoModelForSequenceClassification, dtype=dtype, **options)
+        loader = AutoModelForSequenceClassification
+        return self._merged(self.base._from_pretrained(loader, dtype=dtype, **options))
+
+    def _merged(self, base: Any) -> Any:
+        if not self.adapter:
+            return base
+
+        from peft import PeftModel
+
+        return PeftModel.from_pretrained(base, self.location, torch_device="cpu").merge_and_unload()
 
     def _from_pretrained(self, loader: Any, **options: Any) -> Any:
         if not Path(self.location).is_dir():

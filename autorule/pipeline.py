@@ -1,37 +1,23 @@
-"""Run stages in order, skipping those that are already finished."""
+"""What each command runs: which stages, on which rules, into which directory."""
 
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from autorule import rules
 from autorule.config import Config
-from autorule.console import is_main_process, say
+from autorule.console import say
 from autorule.data import Splits, dataset_name, load_splits
 from autorule.errors import UsageError
 from autorule.extraction import Extraction
 from autorule.extraction.planning import Step
 from autorule.judge import judge_identity
 from autorule.llm import Endpoint
-from autorule.models import hide_brief_progress_bars, release_memory
-from autorule.run import Recipe, Run, StageFolder
+from autorule.run import STAGES, Run
+from autorule.runner import Runner, Stage
 
 TRAINING_STAGES = ("sft", "rm", "grpo")
-ALL_STAGES = ("extract", "sft", "rm", "select", "audit", "grpo", "eval")
 _JUDGED_STAGES = ("select", "audit", "grpo", "eval")
-
-
-class Stage(Protocol):
-    """Building one checks its settings and loads no weights."""
-
-    def recipe(self) -> Recipe:
-        """Called once the stages before it have finished."""
-        ...
-
-    def execute(self) -> dict[str, int]:
-        """Do the work; return counts of rows, drops and failures."""
-        ...
 
 
 def run_all(config: Config, after: Callable[[str, Run], None], accept_changes: bool) -> Run:
@@ -39,14 +25,12 @@ def run_all(config: Config, after: Callable[[str, Run], None], accept_changes: b
     run = Run(str(config.out))
     if config.intro and not run.stage("eval").finished:
         say(config.intro.strip() + "\n")
-    names = [name for name in ALL_STAGES if _is_wanted(name, config)]
+    names = [name for name in STAGES if _is_wanted(name, config)]
     rule_file = run.extracted_rules if config.rules is None else _checked(rules.find(config.rules))
     _run_stages(
         names,
         config.with_values({"rules": rule_file}),
-        run,
-        after=after,
-        accept_changes=accept_changes,
+        Runner(run, after, accept_changes=accept_changes),
     )
     return run
 
@@ -67,6 +51,15 @@ def select(config: Config, out: str | None) -> tuple[Run, Path]:
     return run, run.selected_rules if out else _published(run.selected_rules)
 
 
+def evaluate(config: Config, out: str | None) -> Run:
+    from autorule.evaluation.stage import Evaluation
+
+    own = config.with_values({"out": config.out or out})
+    out = out or (None if config.eval.policies else config.out)  # A run's own policies stay in it.
+    subject = dataset_name(config.eval.source or config.data.source or "prompts")
+    return _run_one("eval", subject, own, out, lambda run: Evaluation(own, run))
+
+
 def train(
     config: Config, stage: str | None, stop_after: str | None = None, accept_changes: bool = False
 ) -> Path:
@@ -75,7 +68,7 @@ def train(
     run = Run(str(config.out))
     if not names:
         return run.path
-    _run_stages(names, config, run, accept_changes=accept_changes)
+    _run_stages(names, config, Runner(run, accept_changes=accept_changes))
     last = run.stage(names[-1])
     return last.model if last.model.exists() else last.path
 
@@ -164,6 +157,10 @@ def _build(name: str, config: Config, splits: Splits, run: Run) -> Stage:
     """Imports wait until here: they take seconds, which a stage on an endpoint should not pay."""
     if name == "extract":
         return Extraction(config, splits, run.stage(name).path)
+    if name == "eval":
+        from autorule.evaluation.stage import Evaluation
+
+        return Evaluation(config, run)
     table: dict[str, Callable[[Config, Splits, Run], Stage]]
     if name in ("select", "audit"):
         from autorule.audit import Audit, Selection
@@ -171,76 +168,38 @@ def _build(name: str, config: Config, splits: Splits, run: Run) -> Stage:
 
         table = {"select": RefinedSelection if config.select.refine else Selection, "audit": Audit}
     else:
-        from autorule.evaluation import BeforeAndAfter
         from autorule.training import Grpo, RewardModelling, Sft
 
-        table = {"sft": Sft, "rm": RewardModelling, "grpo": Grpo, "eval": BeforeAndAfter}
+        table = {"sft": Sft, "rm": RewardModelling, "grpo": Grpo}
     return table[name](config, splits, run)
 
 
 def _run_alone(name: str, config: Config, out: str | None) -> Run:
-    """Leaves an existing `config.yaml` as it is, since that describes the whole run."""
     splits = _load_data(config)
-    if not out:  # Named for the recipe, so that the same command continues and another starts anew.
-        recipe = _build(name, config, splits, Run(".")).recipe()
-        out = f"runs/{name}-{splits.name}-{recipe.hash[:8]}"
-    run = Run(out)
-    _run_stages([name], config, run, splits, saves_config=not run.config.exists())
+    return _run_one(name, splits.name, config, out, lambda run: _build(name, config, splits, run))
+
+
+def _run_one(
+    name: str, subject: str, config: Config, out: str | None, build: Callable[[Run], Stage]
+) -> Run:
+    """Leaves an existing `config.yaml` as it is, since that describes the whole run."""
+    # Named for the recipe, so that the same command continues and another starts anew.
+    run = Run(out or f"runs/{name}-{subject}-{build(Run('.')).recipe().hash[:8]}")
+    Runner(run, saves_config=not run.config.exists()).execute({name: (build(run), config)})
     return run
 
 
-def _run_stages(
-    names: Sequence[str],
-    config: Config,
-    run: Run,
-    splits: Splits | None = None,
-    after: Callable[[str, Run], None] = lambda name, run: None,
-    saves_config: bool = True,
-    accept_changes: bool = False,
-) -> None:
+def _run_stages(names: Sequence[str], config: Config, runner: Runner) -> None:
     # Everything that can be checked is checked first, not hours in.
-    splits = splits or _load_data(config)
+    splits, run = _load_data(config), runner.run
     if any(name in _JUDGED_STAGES and not run.stage(name).finished for name in names):
         _require_judge(config)
-    configs = {}
+    stages = {}
     for name in names:
-        configs[name] = config
+        stages[name] = _build(name, config, splits, run), config
         if name == "select":
             config = config.with_values({"rules": run.selected_rules})
-    stages = {name: _build(name, configs[name], splits, run) for name in names}
-    hide_brief_progress_bars()
-    with run.locked():
-        for number, name in enumerate(names, 1):
-            stage, folder = stages.pop(name), run.stage(name)
-            title, recipe = f"[{number}/{len(names)}] {name}", stage.recipe()
-            is_needed = _is_needed(name, recipe, configs[name], run, folder, accept_changes)
-            _wait_for_all_ranks()  # Every rank must decide before the first one writes.
-            say(f"\n{title}" if is_needed else f"{title}: already finished.")
-            if is_needed:
-                if saves_config:
-                    run.save_config(configs[name])
-                folder.start(recipe)
-                folder.finish(recipe, stage.execute())
-                _wait_for_all_ranks()
-            if is_main_process():
-                after(name, run)
-            del stage
-            release_memory()
-
-
-def _is_needed(
-    name: str, recipe: Recipe, config: Config, run: Run, folder: StageFolder, accept_changes: bool
-) -> bool:
-    grpo = run.stage("grpo")
-    is_under_way = grpo.last_checkpoint and not grpo.finished
-    if name == "rm" and config.reward_model.model and is_under_way and folder.differs(recipe):
-        if accept_changes:  # A ready reward model is only standardised, so no training is lost.
-            return True
-        raise UsageError(
-            f"{grpo.path} has checkpoints made with another reward model, or other data for it, "
-            f"than {config.reward_model.model}. To resume with it, pass --accept-changes."
-        )
-    return folder.needs_running(recipe, accept_changes=accept_changes)
+    runner.execute(stages)
 
 
 def _require_judge(config: Config) -> None:
@@ -248,9 +207,3 @@ def _require_judge(config: Config) -> None:
         _ = Endpoint(config.judge, "judge").card
     elif config.judge.model:
         judge_identity(config)
-
-
-def _wait_for_all_ranks() -> None:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        distributed.barrier()

@@ -27,7 +27,8 @@ def prefetch(config: Config, *, for_gpu: bool, with_teacher: bool) -> Iterator[s
 
 def _models(config: Config, for_gpu: bool, with_teacher: bool) -> Iterator[Pretrained]:
     """A served judge's too, since `serve judge` needs its weights and the trainer its tokenizer."""
-    for named in (config.policy, config.reward_model, config.second_judge):
+    evaluator = None if config.evaluator.url else config.evaluator
+    for named in (config.policy, config.reward_model, config.second_judge, evaluator):
         if named and named.model:
             yield Pretrained(named.model, named.revision)
     if config.rm.enabled and config.rm.base and not config.reward_model.model:

@@ -18,6 +18,7 @@ from autorule.locking import exclusive
 from autorule.yamls import dump_yaml
 
 FORMAT = 1
+STAGES = ("extract", "sft", "rm", "select", "audit", "grpo", "eval")
 WHOLE_CHECKPOINT = "autorule.json"  # Written once every rank has finished saving.
 
 # What may differ, with --accept-changes, between a checkpoint and the run that resumes from it.
@@ -149,12 +150,15 @@ class Run:
         self.config = self.path / "config.yaml"
         self.extracted_rules = self.path / "extract" / "rules.yaml"
         self.selected_rules = self.path / "select" / "rules.yaml"
+        self.audited_rules = self.path / "audit" / "rules.yaml"
         self.audit_verdicts = self.path / "audit" / "verdicts.jsonl"
         self.pinned_rules = self.path / "grpo" / "rules.yaml"
         self.warnings = self.path / "grpo" / "warnings.jsonl"
         self.samples = self.path / "grpo" / "samples"
         self.calibration = self.path / "rm" / "calibration.json"
         self.eval_outputs = self.path / "eval" / "outputs.jsonl"
+        self.eval_judgments = self.path / "eval" / "judgments.jsonl"
+        self.report = self.path / "report.html"
 
     def stage(self, name: str) -> StageFolder:
         return StageFolder(self.path / name)

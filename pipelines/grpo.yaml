@@ -11,6 +11,8 @@ on_cpu:
   data: {max_select: 100, max_test: 100}
   policy:
     model: HuggingFaceTB/SmolLM2-135M-Instruct
+  evaluator:
+    model: cross-encoder/ms-marco-MiniLM-L6-v2
   reward_model:
     max_tokens: 256
   sft:
@@ -42,6 +44,8 @@ on_cpu:
 on_gpu:
   policy:
     model: Qwen/Qwen3-4B-Instruct-2507
+  evaluator:
+    model: Qwen/Qwen3-8B
   sft:
     batch_size: 64
     lora: {rank: 16, alpha: 32}

@@ -17,6 +17,8 @@ teacher:
   model: HuggingFaceTB/SmolLM2-1.7B-Instruct
 judge:
   model: facebook/bart-large-mnli
+evaluator:  # Untuned, it measures relevance only. Chat models this small are near chance.
+  model: cross-encoder/ms-marco-MiniLM-L6-v2
 policy:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
 

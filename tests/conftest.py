@@ -162,6 +162,7 @@ def tiny_config(chat_model, cross_encoder, entailment_model):
         "data": {"source": "helpdesk", "max_select": 8, "max_test": 8},
         "policy": {"model": chat_model},
         "judge": {"model": entailment_model},
+        "evaluator": {"model": cross_encoder},
         "extract": {"pairs": 12},
         "sft": {"trainer": dict(steps)},
         "rm": {"base": cross_encoder, "trainer": dict(steps)},

@@ -24,8 +24,11 @@ def python(*arguments, **environment):
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
 
 
-@pytest.mark.parametrize("command", [["--help"], ["train", "--help"], ["rules", "list"]])
+@pytest.mark.parametrize(
+    "command", [["--help"], ["train", "--help"], ["rules", "list"], ["report", "."]]
+)
 def test_light_commands_never_import_torch(command):
+    Path("extract").mkdir()
     done = python("-X", "importtime", "-m", "autorule", *command)
     assert done.returncode == 0
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}

@@ -238,7 +238,11 @@ def test_prefetch_downloads_what_a_gpu_node_will_need(autorule, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     monkeypatch.setattr("autorule.models._hub_commit", lambda *_: "commit")
     autorule("prefetch", "--dataset=helpdesk", "--for-gpu")
-    assert asked == ["Qwen/Qwen3-4B-Instruct-2507", "Skywork/Skywork-Reward-V2-Qwen3-1.7B"]
+    assert asked == [
+        "Qwen/Qwen3-4B-Instruct-2507",
+        "Qwen/Qwen3-8B",
+        "Skywork/Skywork-Reward-V2-Qwen3-1.7B",
+    ]
 
 
 def test_waiting_for_a_server(autorule, serve):

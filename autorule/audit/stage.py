@@ -75,6 +75,7 @@ class Audit:
             "rules": rules,
             "conclusion": conclude(accuracies, rules, reward.rules.selection is not None),
         }
+        reward.rules.save(self._run.audited_rules)
         write_jsonl(self._run.audit_verdicts, _rows(evidence, reward))
         write_json(self._run.stage("audit").metrics, metrics)
         return {"pairs": len(held.pairs), "missing_verdicts": int(missing.sum())}

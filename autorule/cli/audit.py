@@ -82,10 +82,7 @@ def _settings(
     runs_own_rules: Path | None,
     **flags: Any,
 ) -> Config:
-    """An existing run lends its config, so that the split, judge and reward model are its own."""
-    if out and not file and Run(out).config.is_file():
-        file = str(Run(out).config)
-    config = options.settings(file, assignments, **flags)
+    config = options.settings(file or options.config_of(out), assignments, **flags)
     named = flags["rules"] or runs_own_rules or config.rules
     if named is None:
         raise UsageError("No rule file is named. Pass --rules; `autorule rules list` shows some.")

@@ -1,6 +1,5 @@
 """Rules and outcomes as people read them in a terminal."""
 
-import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,12 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from autorule.console import printable
-from autorule.files import read_json, read_jsonl
 from autorule.rules import RuleSet
-from autorule.run import Run
 from autorule.stats import Estimate
-
-_EXAMPLES = 3
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -42,37 +37,6 @@ def print_rules(path: Path) -> None:
     print()
     rows = [[r.text, str(len(r.pairs) or "-"), f"{r.weight:g}", r.id] for r in rule_set.rules]
     print_table(["Rule", "Pairs", "Weight", "Id"], rows)
-
-
-def print_outcome(run: Run) -> None:
-    _print_examples(run)
-    policies = read_json(run.stage("eval").metrics)["policies"]
-    sides = policies["before"], policies["after"]
-    rows = [
-        [rule.text, *(percent(side["pass_rates"][rule.id]) for side in sides)]
-        for rule in RuleSet.load(run.pinned_rules).rules
-    ]
-    rows.append(["Mean", *(percent(side["rule_mean"]) for side in sides)])
-    prompts = run.stage("eval").record()["counts"]["prompts"]
-    print(
-        f"\nPass rates by the training judge on {prompts} held-out prompts, with 95% intervals:\n"
-    )
-    print_table(["Rule", "Before GRPO", "After GRPO"], rows)
-    print()
-    rm = run.stage("rm")
-    if rm.finished and (accuracy := read_json(rm.metrics)["accuracy"]):
-        print(f"Reward model accuracy on {accuracy['n']} held-out pairs: {percent(accuracy)}")
-    print(f"The trained policy is in {run.stage('grpo').model}")
-
-
-def _print_examples(run: Run) -> None:
-    by_prompt: dict[str, list[dict[str, Any]]] = {}
-    for row in read_jsonl(run.eval_outputs):
-        by_prompt.setdefault(json.dumps(row["prompt"]), []).append(row)
-    for rows in list(by_prompt.values())[:_EXAMPLES]:
-        print(f"\nPrompt: {one_line(rows[0]['prompt'][-1]['content'])}")
-        for row in rows:
-            print(f"{row['policy'].capitalize() + ':':<7} {one_line(row['response'])}")
 
 
 def one_line(text: str, limit: int = 400) -> str:

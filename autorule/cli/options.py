@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from autorule.config import Config, parse_assignments
-from autorule.run import load_config
+from autorule.run import Run, load_config
 
 _KEYS = {
     "dataset": "data.source",
@@ -15,6 +15,12 @@ _KEYS = {
     "teacher_url": "teacher.url",
     "judge": "judge.model",
     "judge_url": "judge.url",
+    "policies": "eval.policies",
+    "baseline": "eval.baseline",
+    "prompts": "eval.source",
+    "difficulty": "eval.difficulty",
+    "evaluator": "evaluator.model",
+    "evaluator_url": "evaluator.url",
     "judge_key": "judge.api_key_env",
     "policy": "policy.model",
     "reward_model": "reward_model.model",
@@ -60,6 +66,11 @@ def settings(
 ) -> Config:
     overrides = {_KEYS[name]: value for name, value in flags.items() if value not in (None, [])}
     return load_config(file, {**parse_assignments(assignments or []), **overrides}, for_gpu)
+
+
+def config_of(out: str | None) -> str | None:
+    """An existing run lends its config, so that the split, judge and reward model are its own."""
+    return str(Run(out).config) if out and Run(out).config.is_file() else None
 
 
 def with_default_out(config: Config, file: str | None) -> Config:

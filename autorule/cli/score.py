@@ -4,16 +4,14 @@ import json
 import sys
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 from autorule import resources
 from autorule.chat import Response
 from autorule.cli import options
 from autorule.console import say, warn
 from autorule.data import to_response
-from autorule.data.readers import STDIN, read_file
-from autorule.data.winners import plain
-from autorule.errors import AutoRuleError, UsageError
+from autorule.data.readers import STDIN, read_records
+from autorule.errors import AutoRuleError
 from autorule.rules import RuleSet
 
 _CHUNK_ROWS = 64
@@ -82,16 +80,5 @@ def compare_layouts(
 def _read_responses(file: str) -> list[Response]:
     is_stream = file == STDIN or Path(file).is_fifo()
     path = Path(file) if is_stream else resources.resolve(file, "samples")
-    rows = read_file(path, lambda names: "response" in map(plain, names))
-    if responses := [_response(row, where) for where, row in rows]:
-        return responses
-    raise UsageError(f"{path} has no rows. Add one with a `prompt` and a `response`.")
-
-
-def _response(row: Any, where: str) -> Response:
-    if isinstance(row, UsageError):
-        raise row
-    row = {plain(name): value for name, value in row.items()} if isinstance(row, dict) else {}
-    if not {"prompt", "response"} <= row.keys():
-        raise UsageError(f"{where}: each row needs a `prompt` and a `response`.")
-    return to_response(row["prompt"], row["response"], where)
+    rows = read_records(path, "prompt", "response")
+    return [to_response(row["prompt"], row["response"], where) for where, row in rows]

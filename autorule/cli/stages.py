@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from autorule import hardware, resources
-from autorule.cli import display, findings, options, plans
+from autorule.cli import display, findings, options, outcome, plans
 from autorule.console import is_main_process, process_count, say
 from autorule.errors import UsageError
 from autorule.run import Run
@@ -45,12 +45,14 @@ def run(
     )
 
     from autorule import pipeline
+    from autorule.report import write_report
 
     finished = pipeline.run_all(
         options.with_default_out(settings, config), _show_stage, accept_changes
     )
     if is_main_process():
-        display.print_outcome(finished)
+        write_report([finished])
+        outcome.print_run(finished)
 
 
 def _show_stage(name: str, run: Run) -> None:

@@ -1,5 +1,1 @@
-"""Compare the policy before and after GRPO on held-out prompts."""
-
-from autorule.evaluation.stage import BeforeAndAfter
-
-__all__ = ["BeforeAndAfter"]
+"""Compare policies on held-out prompts. `stage` runs an evaluation; `winrate` needs no model."""

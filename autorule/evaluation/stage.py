@@ -1,98 +1,215 @@
-"""Sample both policies on test prompts, and score their replies with the training reward."""
+"""The eval stage: sample each policy, check its rules, and compare it with the baseline."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from autorule import stats
-from autorule.chat import Response
 from autorule.config import Config
 from autorule.console import is_main_process, progress, warn
-from autorule.data import Splits
+from autorule.errors import AutoRuleError, UsageError
+from autorule.evaluation import exports, summary, winrate
+from autorule.evaluation.evaluator import Evaluator
+from autorule.evaluation.items import ALPACA_EVAL, load_items
+from autorule.evaluation.policies import CHOSEN, Policy, Reply
 from autorule.files import digest, write_json, write_jsonl
-from autorule.llm import Sampling
-from autorule.models import Pretrained
-from autorule.reward import Reward
+from autorule.models import release_memory
+from autorule.reward import Reward, reward_recipe
 from autorule.run import FORMAT, Recipe, Run
 
-_BATCH_SIZE = 32
+Row = dict[str, Any]
+
+_REPLIES_A_CALL = 64
 
 
-class BeforeAndAfter:
-    def __init__(self, config: Config, splits: Splits, run: Run) -> None:
-        self._config, self._run = config, run
-        self._prompts = splits.test.prompts[: config.eval.prompts]
+class Evaluation:
+    """With no policy named, it compares a run's own: after GRPO against before."""
+
+    def __init__(self, config: Config, run: Run) -> None:
+        self._config, self._run, settings = config, run, config.eval
+        self._folder = run.stage("eval").path
+        self._calls = self._folder / "calls.jsonl"
+        self._items = load_items(config)
+        if not self._items:
+            raise UsageError(
+                "There are no test prompts. Raise data.test_share, or set eval.source."
+            )
+        is_wanted = settings.policies or config.evaluator.model or config.evaluator.url
+        self._evaluator = Evaluator(config, self._calls) if is_wanted else None
+        self._difficulties = None
+        if settings.difficulty:
+            self._difficulties = winrate.read_difficulties(Path(settings.difficulty))
 
     def recipe(self) -> Recipe:
-        return Recipe(
-            settings={"eval": self._config.eval.changed()},
-            inputs={
-                "prompts": digest(self._prompts),
-                "grpo": self._run.stage("grpo").record()["hash"],
-            },
-            models={name: policy.identity for name, policy in self._policies().items()},
-            seed=self._config.seed,
-        )
+        config, evaluator = self._config, self._evaluator
+        free = ("policies", "baseline", "source", "difficulty", "api_key_env", "batch_size")
+        settings: Row = {"eval": config.eval.changed(*free)}
+        models = {f"policy {policy.name}": policy.identity for policy in self._policies}
+        if evaluator:
+            prompts = {name: prompt.hash for name, prompt in evaluator.prompts.items()}
+            settings["evaluator"] = {**config.evaluator.outcome_settings(), "prompts": prompts}
+            models["evaluator"] = evaluator.identity
+        inputs = {
+            "prompts": digest([asdict(item) for item in self._items]),
+            "baseline": self._policies[0].name,
+            "difficulties": digest(list((self._difficulties or {}).items())),
+        }
+        base = reward_recipe(config) if config.rules else Recipe({}, {}, {}, config.seed)
+        return base.extended(settings, inputs, models)
 
     def execute(self) -> dict[str, int]:
         if not is_main_process():
             return {}
-        if not self._prompts:
-            warn("the test split is empty, so there is nothing to compare. Raise data.test_share.")
-        sampled = {name: self._sample(name, policy) for name, policy in self._policies().items()}
-        reward = Reward.from_config(self._config)
-        rows = [
-            {"policy": name, "prompt": response.prompt, "response": response.text}
-            | reward.evaluate([response]).rows()[0]
-            for name, responses in sampled.items()
-            for response in progress(responses, f"judge {name}", len(responses))
-        ]
+        replies = {policy.name: self._sample(policy) for policy in self._policies}
+        rows = {name: [_row(name, reply) for reply in each] for name, each in replies.items()}
+        reward = Reward.from_config(self._config) if self._config.rules else None
+        for name in replies:
+            exports.export(name, replies[name], self._folder)
+            for row, more in zip(rows[name], self._measure(replies[name], reward), strict=True):
+                row.update(more)
+        write_jsonl(self._run.eval_outputs, [row for each in rows.values() for row in each])
+
+        baseline, *challengers = replies
         policies = {
-            name: _summarise([row for row in rows if row["policy"] == name], reward)
-            for name in sampled
+            name: summary.describe(rows[name], reward.rules if reward else None) for name in rows
         }
-        write_jsonl(self._run.eval_outputs, rows)
-        write_json(self._run.stage("eval").metrics, {"format": FORMAT, "policies": policies})
+        judgments = []
+        for name in challengers if self._evaluator else ():
+            judgments += (judged := self._judge(baseline, name, replies))
+            policies[name]["versus"] = winrate.summarise(judged, self._difficulties)
+        write_jsonl(self._run.eval_judgments, judgments)
+        metrics = {"prompts": len(self._items), "baseline": baseline, "policies": policies}
+        write_json(self._run.stage("eval").metrics, {"format": FORMAT, **metrics, **self._about()})
         return {
-            "prompts": len(self._prompts),
-            "failed_replies": len(sampled) * len(self._prompts) - len(rows),
-            "unscored": sum(row["score"] is None for row in rows),
+            "prompts": len(self._items),
+            "failed_judgments": sum(row["preference"] is None for row in judgments),
         }
 
-    def _policies(self) -> dict[str, Pretrained]:
-        return {
-            "before": Pretrained.named(self._run.starting_policy(self._config), "policy"),
-            "after": Pretrained(str(self._run.stage("grpo").model)),
-        }
+    @cached_property
+    def _policies(self) -> list[Policy]:
+        """The baseline first."""
+        config, settings = self._config, self._config.eval
+        if not settings.policies:
+            if not self._run.stage("grpo").finished:
+                raise UsageError("No policy is named. Pass --policy, or give --out a trained run.")
+            start = self._run.starting_policy(config)
+            before = Policy(str(start.model), config, "before", start.revision)
+            baseline = Policy(settings.baseline, config) if settings.baseline else before
+            return [baseline, Policy(str(self._run.stage("grpo").model), config, "after")]
+        usual = ALPACA_EVAL if settings.source == ALPACA_EVAL else CHOSEN
+        policies = [
+            Policy(spec, config) for spec in (settings.baseline or usual, *settings.policies)
+        ]
+        seen: Counter[str] = Counter()
+        for policy in policies:
+            seen[name := policy.name] += 1
+            policy.name += f" ({seen[name]})" if seen[name] > 1 else ""
+        return policies
 
-    def _sample(self, name: str, policy: Pretrained) -> list[Response]:
-        from autorule.llm.local import LocalModel
+    def _sample(self, policy: Policy) -> list[Reply]:
+        replies, failures = policy.reply(self._items, self._calls)
+        release_memory()
+        if failures:
+            reason = Counter(failures).most_common(1)[0][0]
+            _report(
+                f"replies of {policy.name}", len(failures), len(replies) + len(failures), reason
+            )
+        return replies
 
-        config = self._config
-        model = LocalModel(policy, config.hardware(), "policy", _BATCH_SIZE)
-        sampling = Sampling(config.eval.max_tokens, config.eval.temperature, config.seed)
-        replies = progress(
-            model.generate(self._prompts, sampling), f"sample {name}", len(self._prompts)
-        )
+    def _measure(self, replies: Sequence[Reply], reward: Reward | None) -> list[Row]:
+        """Each reply's verdicts, and its grade if it answers an MT-Bench question."""
+        found: list[Row] = [{} for _ in replies]
+        if reward:
+            starts = range(0, len(replies), _REPLIES_A_CALL)
+            batches = [[r.response for r in replies[at : at + _REPLIES_A_CALL]] for at in starts]
+            scored = [reward.evaluate(each) for each in progress(batches, "rules", len(batches))]
+            found = [row for scores in scored for row in scores.rows()]
+            if reason := next((scores.failure for scores in scored if scores.failure), None):
+                _report("rule checks", sum(r["score"] is None for r in found), len(found), reason)
+        if (evaluator := self._evaluator) and evaluator.is_chat and replies[0].item.category:
+            grades = evaluator.grade(replies)
+            _report("grades", grades.count(None), len(grades), evaluator.failure)
+            found = [{**row, "grade": grade} for row, grade in zip(found, grades, strict=True)]
+        return found
+
+    def _judge(self, baseline: str, name: str, replies: dict[str, list[Reply]]) -> list[Row]:
+        """On the first turn alone: after it, the two have different conversations."""
+        assert self._evaluator
+        base = {reply.item.id: reply for reply in replies[baseline] if reply.turn == 1}
+        both = [(base[r.item.id], r) for r in replies[name] if r.turn == 1 and r.item.id in base]
+        verdicts = self._evaluator.compare([(a.response, b.response) for a, b in both])
+        failed = sum(verdict["preference"] is None for verdict in verdicts)
+        _report("comparisons", failed, len(both), self._evaluator.failure)
         return [
-            Response(self._prompts[at], reply.text)
-            for at, reply in sorted(replies)
-            if not reply.error
+            {
+                "item": a.item.id,
+                "instruction": a.item.instruction,
+                "output_1": a.response.text,
+                "generator_1": baseline,
+                "output_2": b.response.text,
+                "generator_2": name,
+                "annotator": self._evaluator.identity,
+                **verdict,
+            }
+            for (a, b), verdict in zip(both, verdicts, strict=True)
         ]
 
+    def _about(self) -> Row:
+        if not (evaluator := self._evaluator):
+            return {"evaluator": None}
+        runs = [self._run, *(r for spec in self._config.eval.policies for r in _runs_around(spec))]
+        trained_by = [
+            run.stage("grpo").record()["models"] for run in runs if run.stage("grpo").finished
+        ]
+        named = {"judge": self._config.judge.model, "reward_model": self._config.reward_model.model}
+        roles = {
+            role.replace("_", " ")
+            for models in (*trained_by, named)
+            for role in named
+            if _same_model(models.get(role), evaluator.identity)
+        }
+        note = evaluator.note
+        if roles:
+            note = (
+                f"also the training {' and '.join(sorted(roles))}, so it cannot see it being gamed"
+            )
+            warn(f"the evaluator is {note}. Name another --evaluator.")
+        return {"evaluator": {"name": evaluator.identity, "note": note}}
 
-def _summarise(rows: Sequence[dict[str, Any]], reward: Reward) -> dict[str, Any]:
-    def estimate(how: Any, values: list[float | None]) -> dict[str, Any] | None:
-        known = [value for value in values if value is not None]
-        return asdict(how(known)) if known else None
 
+def _runs_around(policy: str) -> list[Run]:
+    """The run that a model, adapter or checkpoint folder may lie in."""
+    return [Run(folder) for folder in Path(policy).resolve().parents][1:3]
+
+
+def _same_model(first: str | None, second: str) -> bool:
+    """A served model has no revision, so its name must do."""
+    if not first:
+        return False
+    if "@" in first and "@" in second:
+        return first == second
+    return first.partition("@")[0] == second.partition("@")[0]
+
+
+def _row(policy: str, reply: Reply) -> Row:
     return {
-        "rule_mean": estimate(stats.mean, [row["score"] for row in rows]),
-        "pass_rates": {
-            rule.id: estimate(stats.share, [row["verdicts"][rule.id] for row in rows])
-            for rule in reward.rules.rules
-        },
-        "mean_characters": float(np.mean([len(row["response"]) for row in rows])) if rows else None,
+        "policy": policy,
+        "item": reply.item.id,
+        "turn": reply.turn,
+        "category": reply.item.category,
+        "prompt": reply.response.prompt,
+        "response": reply.response.text,
+        "cut_short": reply.cut_short,
     }
+
+
+def _report(what: str, failed: int, total: int, reason: str) -> None:
+    message = f"{failed} of {total} {what} failed: {reason}."
+    if failed > total / 2:
+        raise AutoRuleError(
+            f"{message}\nFix that, and run the command again. Finished calls are saved."
+        )
+    if failed:
+        warn(f"{message} They are left out.")

@@ -1,6 +1,7 @@
 """The extract stage: sample training pairs, run the three steps, write the rule file."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from autorule.extraction import candidates, planning
 from autorule.extraction.merge import Candidate, merge
 from autorule.extraction.parsing import is_copied
 from autorule.extraction.teacher import Row, Teacher
-from autorule.files import digest
+from autorule.files import digest, write_jsonl
 from autorule.rules import Provenance, Rule, RuleSet, rule_id
 from autorule.run import Recipe
 
@@ -65,6 +66,7 @@ class Extraction:
         if len(self._pairs) < settings.pairs:
             say(f"Only {len(self._pairs)} training pairs are eligible; using them all.")
         pairs = list(self._pairs.values())
+        write_jsonl(folder / "pairs.jsonl", ({"pair": p.id, **asdict(p)} for p in pairs))
         chains = candidates.reason(teacher, pairs, self._config.seed, folder / "chains.jsonl")
         if settings.source == "chain" and (bare := sum(not row["chain"] for row in chains)):
             say(

@@ -73,7 +73,7 @@ class Reply:
         if status in (401, 403) or (status >= 400 and _BAD_KEY.search(self.text)):
             raise AutoRuleError(
                 f"{refusal}. Export a valid key, and name its variable "
-                f"with --set {role}.api_key_env=NAME."
+                f"with --set {'eval' if role == 'policy' else role}.api_key_env=NAME."
             )
         if status == 402 or (status >= 400 and _NO_CREDIT.search(self.text)):
             raise AutoRuleError(f"{refusal}. Add credit and run it again.")
@@ -97,4 +97,4 @@ def flag(role: str, key: str = "model") -> str:
     """How a user sets one of a role's keys."""
     if role in ("teacher", "judge", "evaluator"):
         return f"--{role}" if key == "model" else f"--{role}-{key}"
-    return f"{role}.{key}"
+    return "--policy MODEL@URL" if role == "policy" else f"{role}.{key}"

@@ -85,12 +85,7 @@ def _load(source: Pretrained, dtype: str) -> Any:
     """The config can promise a head that the weights do not hold."""
     require_reward_model(source)
     if source.adapter:
-        from peft import PeftModel
-
-        base = source.base.classifier(dtype, num_labels=1, ignore_mismatched_sizes=True)
-        return PeftModel.from_pretrained(
-            base, source.location, torch_device="cpu"
-        ).merge_and_unload()
+        return source.classifier(dtype, num_labels=1, ignore_mismatched_sizes=True)
     model, report = source.classifier(dtype, output_loading_info=True)
     if report["missing_keys"]:
         raise _no_head(source)

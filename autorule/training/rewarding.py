@@ -57,6 +57,7 @@ class TrainingReward:
         self,
         prompts: Sequence[Any],
         completions: Sequence[Any],
+        completion_ids: Sequence[Sequence[int]],
         log_metric: Callable[[str, float], None],
         sample: Sequence[int] | None = None,
         **_: Any,
@@ -79,7 +80,13 @@ class TrainingReward:
         for name, value in (scores.metrics() | gaming.signs(everyones, self._reward.rules)).items():
             log_metric(name, value)
         start = sum(len(each.responses) for each in slices[: PartialState().process_index])
-        return scores.rewards()[start : start + len(responses)]
+        own = zip(scores.rewards()[start:], completion_ids, strict=False)
+        return [None if value is None else value - self._penalty(len(ids)) for value, ids in own]
+
+    def _penalty(self, tokens: int) -> float:
+        """The paper's baseline against long replies."""
+        free = self._settings.length_penalty
+        return max(0, 0.5 * tokens / free - 0.5) if free else 0
 
     def _patiently(self, responses: Sequence[Response]) -> list[_Slice] | None:
         """Every rank's slice, or None on every rank. Ranks meet after each try, so none hangs."""

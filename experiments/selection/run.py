@@ -56,8 +56,8 @@ def false_claims(select: Evidence, config: Config) -> dict:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--judge", default="cross-encoder/nli-MiniLM2-L6-H768")
-    parser.add_argument("--seed", type=int, default=1, help="Rule wordings were tried on 100.")
+    parser.add_argument("--judge", default="facebook/bart-large-mnli")
+    parser.add_argument("--seed", type=int, default=2, help="1 and 100 were used in development.")
     parser.add_argument("--out", type=Path, default=Path("runs/selection"))
     args = parser.parse_args()
 

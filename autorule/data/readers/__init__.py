@@ -12,10 +12,11 @@ from typing import IO, Any
 
 from autorule.data.readers import json_rows, sheets
 from autorule.data.readers.rows import HeaderTest, Rows, numbered
+from autorule.data.winners import plain
 from autorule.errors import UsageError, first_line
 from autorule.text import as_text
 
-__all__ = ["STDIN", "SUFFIXES", "HeaderTest", "Rows", "numbered", "read_file"]
+__all__ = ["STDIN", "SUFFIXES", "HeaderTest", "Rows", "numbered", "read_file", "read_records"]
 
 STDIN = "-"
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet", ".gz")
@@ -33,6 +34,23 @@ def read_file(path: Path, rank_header: HeaderTest) -> Rows:
             yield from _read(file, name, rank_header)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise UsageError(f"{name} is a damaged gzip file ({error}). Copy it again.") from None
+
+
+def read_records(path: Path, *columns: str) -> Rows:
+    """Rows that must each have these columns, with every column's name made plain."""
+    if str(path) != STDIN and not (path.is_file() or path.is_fifo()):
+        raise UsageError(f"No file named {path}. Check the path.")
+    count = 0
+    for where, raw in read_file(path, lambda names: set(map(plain, names)) >= set(columns)):
+        if isinstance(raw, UsageError):
+            raise raw
+        row = {plain(name): value for name, value in raw.items()} if isinstance(raw, dict) else {}
+        if not row.keys() >= set(columns):
+            raise UsageError(f"{where}: each row needs {' and '.join(f'`{c}`' for c in columns)}.")
+        count += 1
+        yield where, row
+    if not count:
+        raise UsageError(f"{path} has no rows. Add one with {' and '.join(columns)}.")
 
 
 def _read(file: IO[bytes], name: str, rank_header: HeaderTest) -> Rows:

@@ -1,0 +1,119 @@
+"""The prompts that an evaluation asks."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autorule.config import Config
+from autorule.data import PreferencePair, Split, load_splits, to_prompt
+from autorule.data.locating import locate
+from autorule.data.pairs import Prompt, prompt_of
+from autorule.data.papers import is_mt_bench_test
+from autorule.data.readers import read_file
+from autorule.errors import AutoRuleError, UsageError, first_line
+from autorule.files import digest
+
+ALPACA_EVAL = "alpaca-eval"
+
+# In question order, ten to each, with the temperature that MT-Bench samples it at.
+MT_BENCH_CATEGORIES = {
+    "writing": 0.7, "roleplay": 0.7, "reasoning": 0.0, "math": 0.0,
+    "coding": 0.0, "extraction": 0.0, "stem": 0.1, "humanities": 0.1,
+}  # fmt: skip
+_MT_BENCH_IDS = range(81, 161)
+
+
+@dataclass(frozen=True)
+class Item:
+    id: str
+    prompt: Prompt
+    chosen: str | None = None
+    # The rest is for MT-Bench's questions.
+    question_id: int | None = None
+    category: str | None = None
+    follow_up: str | None = None
+    references: tuple[str, ...] = ()
+
+    @property
+    def instruction(self) -> str:
+        return self.prompt[-1]["content"]
+
+
+def load_items(config: Config) -> list[Item]:
+    """All of a prompt-only source, and the test split of one with pairs."""
+    source, count = config.eval.source, config.eval.prompts
+    if questions := _mt_bench_questions(config):
+        return [_question(row, where) for where, row in questions][:count]
+    source = str(alpaca_eval_file()) if source == ALPACA_EVAL else source
+    data = config.data.model_copy(update={"source": source or config.data.source})
+    if data.source is None:
+        raise UsageError("No prompts are named. Pass --prompts.")
+    splits = load_splits(data, config.seed, for_training=False)
+    # A run's own prompt-only data was trained on, but for its test split.
+    if splits.has_pairs or not source:
+        return _items([*(splits.test.pairs or splits.test.prompts)])[:count]
+    parts = [part for part in splits.parts.values() if part.source is splits.train.source]
+    whole = Split([entry for part in parts for entry in part.entries], splits.train.source)
+    return _items([*whole.sample(count, config.seed).stream()])
+
+
+def alpaca_eval_file() -> Path:
+    """Its 805 instructions, with the outputs of AlpacaEval 2's baseline."""
+    from huggingface_hub import hf_hub_download
+
+    name = "alpaca_eval_gpt4_baseline.json"
+    try:
+        return Path(hf_hub_download("tatsu-lab/alpaca_eval", name, repo_type="dataset"))
+    except Exception as error:  # The Hub's client raises its HTTP library's errors too.
+        raise AutoRuleError(
+            f"Could not download AlpacaEval: {first_line(error)}\n"
+            f"Check your connection, or give the path of a copy of {name}."
+        ) from None
+
+
+def _items(examples: list[Any]) -> list[Item]:
+    items: dict[str, Item] = {}
+    for each in examples:
+        is_pair = isinstance(each, PreferencePair)
+        prompt = each.chosen_response.prompt if is_pair else prompt_of(each)
+        item = Item(digest(prompt), prompt, each.chosen_response.text if is_pair else None)
+        items.setdefault(item.id, item)
+    return list(items.values())
+
+
+def _mt_bench_questions(config: Config) -> list[tuple[str, Any]]:
+    """From FastChat's question file, or from the conversations that people voted on."""
+    source, questions = config.eval.source or "", {}
+    if source == "mt-bench":
+        for where, row in locate(source, config.data, len)["human"]():
+            turns = [m["content"] for m in row["conversation_a"] if m["role"] == "user"]
+            questions[row["question_id"]] = (
+                where,
+                {"question_id": row["question_id"], "turns": turns},
+            )
+    elif source.endswith(".jsonl") and Path(source).is_file():
+        for where, row in read_file(Path(source), len):
+            if isinstance(row, UsageError) and questions:
+                raise row
+            if not (
+                isinstance(row, dict) and type(row.get("question_id")) is int and "turns" in row
+            ):
+                return []
+            questions[row["question_id"]] = where, row
+    is_halved = config.eval.mt_bench == "test" and all(n in _MT_BENCH_IDS for n in questions)
+    return [q for _, q in sorted(questions.items()) if not is_halved or is_mt_bench_test(q[1])]
+
+
+def _question(row: dict[str, Any], where: str) -> Item:
+    turns, number = row["turns"], row["question_id"]
+    if not (isinstance(turns, list) and turns and all(isinstance(each, str) for each in turns)):
+        raise UsageError(f"{where}: `turns` must be a list of texts. Fix it.")
+    by_number = [*MT_BENCH_CATEGORIES][(number - 81) // 10] if number in _MT_BENCH_IDS else "other"
+    return Item(
+        id=str(number),
+        prompt=to_prompt(turns[0], where),
+        question_id=number,
+        category=str(row.get("category") or by_number),
+        follow_up=turns[1] if len(turns) > 1 else None,
+        references=tuple(map(str, row.get("reference") or ())),
+    )

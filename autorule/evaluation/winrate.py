@@ -1,0 +1,150 @@
+"""Win rates from annotations in AlpacaEval's shape. `docs/evaluation.md` gives the method."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import expit, ndtri
+
+from autorule import stats
+from autorule.data.readers import read_records
+from autorule.data.winners import number
+from autorule.errors import UsageError
+
+Row = dict[str, Any]
+
+# AlpacaEval 2 adds, at this weight, the annotations of its baseline told to be brief and to be
+# wordy. Rows drawn from those two models' published length and difficulty terms stand in for them.
+_ANCHOR_WEIGHT = 0.2
+_ANCHOR_TERMS = np.array([0, 1.61, 0.76])
+_PENALTIES = np.logspace(-4, 4, 10)
+_FOLDS, _REFITS = 5, 200
+
+
+def read_annotations(path: Path) -> dict[str, list[Row]]:
+    """By the policy under test, which is `output_2`'s generator."""
+    groups: dict[str, list[Row]] = {}
+    for where, row in read_records(path, "instruction", "output_1", "output_2", "preference"):
+        preference = number(row["preference"])
+        if preference is not None and not (preference == 0 or 1 <= preference <= 2):
+            raise UsageError(f"{where}: a preference runs from 1 to 2, not {preference:g}. Fix it.")
+        groups.setdefault(str(row.get("generator_2", "policy")), []).append(row)
+    return groups
+
+
+def read_difficulties(path: Path) -> dict[str | int, float]:
+    """By instruction, or by row number where the file has no instructions, as the official one."""
+    found: dict[str | int, float] = {}
+    for index, (where, row) in enumerate(read_records(path, "instruction_difficulty")):
+        if (value := number(row["instruction_difficulty"])) is None:
+            raise UsageError(f"{where}: instruction_difficulty must be a number. Fix it.")
+        found[_key(row["instruction"]) if "instruction" in row else index] = value
+    return found
+
+
+def summarise(rows: Sequence[Row], difficulties: Mapping[str | int, float] | None) -> Row:
+    """Rates are in percent. A row with no preference is a failure, and is left out."""
+    preferences = np.array([number(row["preference"]) for row in rows], dtype=float)
+    wins = np.where(preferences == 0, 1.5, preferences) - 1  # Older files write a tie as 0.
+    if not (known := ~np.isnan(wins)).any():
+        raise UsageError("No row has a preference, so there is no win rate. Judge them again.")
+    lengths = np.array(
+        [len(str(r["output_2"] or "")) - len(str(r["output_1"] or "")) for r in rows]
+    )
+    hardness = None if difficulties is None else _look_up(rows, difficulties)[known]
+    raw = stats.over_prompts(wins[known], np.arange(known.sum()))
+    controlled = _length_controlled(wins[known], lengths[known], hardness)
+    assert raw
+    return {
+        "n": raw.n,
+        "failures": int((~known).sum()),
+        "ties": int((wins == 0.5).sum()),
+        "win_rate": 100 * raw.value,
+        "win_rate_interval": [100 * raw.low, 100 * raw.high],
+        "lc_win_rate": 100 * controlled.value,
+        "lc_win_rate_interval": [100 * controlled.low, 100 * controlled.high],
+        "with_difficulties": difficulties is not None,
+        "picks_first": _position_bias(rows),
+    }
+
+
+def _key(instruction: Any) -> str:
+    return " ".join(str(instruction).split())
+
+
+def _look_up(rows: Sequence[Row], difficulties: Mapping[str | int, float]) -> np.ndarray:
+    by_number = 0 in difficulties and len(rows) == len(difficulties)
+    keys = [at if by_number else _key(row["instruction"]) for at, row in enumerate(rows)]
+    if missing := [key for key in keys if key not in difficulties]:
+        raise UsageError(
+            f"{len(missing)} of {len(rows)} instructions have no difficulty, such as "
+            f"{missing[0]!r:.80}. Give the file for these prompts, or leave it out."
+        )
+    return np.array([difficulties[key] for key in keys])
+
+
+def _position_bias(rows: Sequence[Row]) -> Row | None:
+    """Among verdicts that name a side, the share for the one shown first. A fair judge has half."""
+    picks = [
+        (at, pick == "A")
+        for at, row in enumerate(rows)
+        for pick in row.get("picks") or ()
+        if pick in ("A", "B")
+    ]
+    found = picks and stats.over_prompts(*np.array(picks, dtype=float).T[::-1])
+    return asdict(found) if found else None
+
+
+def _length_controlled(
+    wins: np.ndarray, lengths: np.ndarray, hardness: np.ndarray | None
+) -> stats.Estimate:
+    """The win rate that a logistic model predicts for replies as long as the baseline's."""
+    count = len(wins)
+    scaled = np.tanh(lengths / (lengths.std() or np.abs(lengths).max() or 1))
+    difficulty = np.zeros(count) if hardness is None else hardness
+    features = np.column_stack([np.ones(count), scaled, difficulty])
+
+    rng = np.random.default_rng(0)
+    spread = rng.permutation(ndtri((np.arange(count) + 0.5) / count)) + (-1) ** np.arange(count)
+    anchors = np.column_stack([np.zeros(count), np.tanh(spread), difficulty])
+    # The published terms are one evaluator's. For any other, the pull is towards no length effect.
+    anchor_wins = expit(anchors @ (_ANCHOR_TERMS * (hardness is not None)))
+    x, y = np.vstack([features, anchors]), np.concatenate([wins, anchor_wins])
+
+    def weighted(prompts: np.ndarray) -> np.ndarray:
+        return np.concatenate([prompts, _ANCHOR_WEIGHT * prompts])
+
+    def held_out_loss(penalty: float) -> float:
+        folds = (np.arange(count) % _FOLDS == fold for fold in range(_FOLDS))
+        fits = ((_fit(x, y, weighted(~out), penalty), out) for out in folds)
+        return sum(_loss(terms, x, y, weighted(out))[0] for terms, out in fits)
+
+    def rate(prompts: np.ndarray, penalty: float) -> float:
+        terms = _fit(x, y, weighted(prompts), penalty)
+        return float(np.average(expit(terms[0] + terms[2] * difficulty), weights=prompts))
+
+    penalty = min(_PENALTIES, key=held_out_loss)
+    # Unpenalised, or shrinkage to exactly 50% on a few prompts would look like certainty.
+    draws = [rate(rng.exponential(size=count), _PENALTIES[0]) for _ in range(_REFITS)]
+    return stats.from_draws(rate(np.ones(count), penalty), np.array(draws), count)
+
+
+def _loss(
+    terms: np.ndarray, x: np.ndarray, y: np.ndarray, w: np.ndarray
+) -> tuple[float, np.ndarray]:
+    logits = x @ terms
+    return float(w @ (np.logaddexp(0, logits) - y * logits)), (w * (expit(logits) - y)) @ x
+
+
+def _fit(x: np.ndarray, y: np.ndarray, weights: np.ndarray, penalty: float) -> np.ndarray:
+    """With an L1 penalty: each term is a positive part less a negative one."""
+
+    def objective(parts: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = _loss(parts[:3] - parts[3:], x, y, weights)
+        return value + penalty * parts.sum(), np.concatenate([gradient, -gradient]) + penalty
+
+    parts = minimize(objective, np.zeros(6), jac=True, bounds=[(0, None)] * 6).x
+    return parts[:3] - parts[3:]

@@ -1,0 +1,47 @@
+"""One self-contained HTML page for one run or several. It reads files, and loads no model."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+from autorule.files import write_atomic
+from autorule.report import charts, wording
+from autorule.report.reading import RunView
+from autorule.run import Run
+
+__all__ = ["write_report"]
+
+_HERE = Path(__file__).parent
+
+
+def write_report(
+    runs: Sequence[Run], output: Path | None = None, *, with_text: bool = True
+) -> Path:
+    views = [RunView(run, with_text) for run in runs]
+    for view in views:
+        if sum(other.run.path.resolve().name == view.name for other in views) > 1:
+            view.name = str(view.run.path)
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_HERE),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    script = (_HERE / "page.js").read_text(encoding="utf-8")
+    page = environment.get_template("page.html.jinja").render(
+        views=views,
+        with_text=with_text,
+        outcome=wording.outcome,
+        charts=charts.training_charts(views),
+        style=(_HERE / "page.css").read_text(encoding="utf-8"),
+        script=script,
+        # The page's policy lets this one script run, and nothing else load.
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    path = output or runs[0].report
+    write_atomic(path, page)
+    return path
