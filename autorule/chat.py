@@ -95,11 +95,9 @@ class ChatEncoder:
 
     def fit(self, text: str, limit: int) -> str:
         """The text, without as much of its middle as it takes to stay within `limit` tokens."""
-        tokens = self.tokens(text)
-        kept, length = limit, len(tokens)
-        # Text can tokenize longer after a cut, so check each attempt.
-        while length > limit and kept >= 0:
-            text = self.defuse(CUT_MARK.join(map(self.tokenizer.decode, cut_middle(tokens, kept))))
-            length = len(self.tokens(text))
-            kept -= length - limit
-        return text
+        fitted, kept = text, len(text)
+        # Cut the characters, since decoding tokens can change them. So check each attempt.
+        while fitted and (length := len(self.tokens(fitted))) > limit:
+            kept = min(kept - 1, kept * limit // length)
+            fitted = self.defuse(CUT_MARK.join(cut_middle(text, kept))) if kept > 0 else ""
+        return fitted

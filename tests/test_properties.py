@@ -8,6 +8,8 @@ import pytest
 import tiny
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from autorule import batching, stats
 from autorule.chat import ChatEncoder, share_budget
@@ -61,6 +63,14 @@ def test_fitted_text_is_within_its_limit(text, limit):
     fitted = ENCODER.fit(text, limit)
     assert len(ENCODER.tokens(fitted)) <= limit
     assert (fitted == text) == (len(ENCODER.tokens(text)) <= limit)
+
+
+def test_text_of_unknown_words_fits_too():
+    """Decoded, each would be "[UNK]", which is several tokens once it is made plain text."""
+    words = Tokenizer(models.WordLevel({"[UNK]": 0}, unk_token="[UNK]"))
+    words.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    encoder = ChatEncoder(PreTrainedTokenizerFast(tokenizer_object=words, unk_token="[UNK]"))
+    assert 50 < len(encoder.tokens(encoder.fit("word " * 1000, 64))) <= 64
 
 
 @given(st.integers(0, 99), st.integers(0, 99), st.integers(0, 99))
