@@ -14,8 +14,9 @@ install: .venv/installed
 run: install
 	$(BIN)/autorule run
 
+# Tiny models gain nothing from threads, so each core gets a process.
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4
 
 test-vllm: install .venv-vllm/installed
 	$(BIN)/pytest -m vllm -s

@@ -3,7 +3,8 @@ format: 1
 
 intro: |
   The quickstart finds the preferences hidden in 320 model-written help-desk pairs, and trains a
-  small policy to follow them. It takes about 20 minutes on two cores, and 11 GB of memory.
+  small policy to follow them. On two cores it takes about 13 minutes and 5 GB of memory with
+  native bf16, and about twice that without.
   The first run downloads 5.4 GB: the teacher SmolLM2-1.7B-Instruct (3.4 GB), the judge
   bart-large-mnli (1.6 GB), the policy SmolLM2-135M-Instruct (0.3 GB) and the reward model's base
   ms-marco-MiniLM-L6-v2 (0.1 GB). Stop it at any time; the same command continues.
@@ -53,7 +54,7 @@ reward:
 grpo:
   lora: {rank: 8, alpha: 16}
   trainer:
-    max_steps: 20
+    max_steps: 24
     per_device_train_batch_size: 8
     num_generations: 4
     max_completion_length: 48

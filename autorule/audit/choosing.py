@@ -18,6 +18,7 @@ _THRESHOLDS = np.array(
 )
 _NEARLY_BEST = 0.1  # Scores this close, in standard deviations, count as tied.
 _DUPLICATE_CORRELATION = 0.9
+_LAX_PASS_RATE = 0.75
 _FEWEST_PAIRS = 20  # On fewer, luck alone makes rules look saturated or duplicated.
 
 
@@ -126,10 +127,13 @@ class _Search:
     def _threshold(self, at: int, test: Scored) -> int:
         """The best one, unless luck could have made it so: then the nearest to the default."""
         usable = np.flatnonzero(self._varies[at])
+        scores = test.scores[at, usable]
         if test.p_alone[at] <= self._settings.significance:
-            scores = test.scores[at, usable]
-            usable = usable[scores >= scores.max() - _NEARLY_BEST]
-        return int(usable[0])
+            return int(usable[scores >= scores.max() - _NEARLY_BEST][0])
+        # A default that passes nearly all leaves little to learn. Then take the threshold that
+        # tells the most pairs apart, among those that lean the right way.
+        coverage = np.abs(self._margins[:, at, usable]).sum(axis=0) * (scores > 0)
+        return int(usable[coverage.argmax() if self._rates[at, 0] > _LAX_PASS_RATE else 0])
 
     def _test(self, kept: dict[int, int]) -> Scored:
         columns = self._margins[:, list(kept), list(kept.values())]

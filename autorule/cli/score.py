@@ -37,8 +37,11 @@ def score(
     )
     responses = _read_responses(input_file)
 
+    from autorule.models import hide_brief_progress_bars
     from autorule.reward import Reward
 
+    if not settings.judge.url:
+        hide_brief_progress_bars()
     reward = Reward.from_config(settings)
     failures: Counter[str] = Counter()
     scored = shortened = 0

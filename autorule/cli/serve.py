@@ -74,7 +74,7 @@ def reward(
         str | None, options.flag("MODEL", "The policy, to recognise its template's system message.")
     ] = None,
     host: Host = "127.0.0.1",
-    port: Port = 8012,
+    port: Port = 8010,
     config: options.ConfigFile = None,
     assignments: options.Assignments = None,
 ) -> None:

@@ -5,13 +5,16 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import numpy as np
 import pytest
+import tiny
 from conftest import REPOSITORY, free_port
 
-from autorule import RuleSet
+from autorule import Reward, RuleSet
 from autorule.chat import Response
 from autorule.config import Config
 from autorule.judge import open_judge
@@ -35,14 +38,18 @@ REPLIES = [
 ]
 
 
-@pytest.fixture(scope="module")
-def url(tmp_path_factory):
-    port, log = free_port(), tmp_path_factory.mktemp("vllm") / "server.log"
-    command = [sys.executable, "-m", "autorule", "serve", "judge", "--judge", MODEL]
+@contextmanager
+def vllm_serving(model, *vllm_arguments):
+    port, log = free_port(), Path("server.log").absolute()
+    # vLLM puts sockets in the temporary folder, and a test's own has too long a path for one.
+    environment = {name: value for name, value in os.environ.items() if name != "TMPDIR"}
+    command = [sys.executable, "-m", "autorule", "serve", "judge", "--judge", model]
     command += [f"--port={port}", f"--python={REPOSITORY}/.venv-vllm/bin/python"]
-    command += ["--set=device=cpu", "--set=dtype=float32"]
+    command += ["--set=device=cpu", "--set=dtype=float32", "--", *vllm_arguments]
     with log.open("w") as output:
-        server = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
+        server = subprocess.Popen(
+            command, env=environment, stdout=output, stderr=output, start_new_session=True
+        )
     try:
         deadline = time.monotonic() + START_SECONDS
         while not is_up(port):
@@ -69,8 +76,10 @@ def judge(**settings):
     return open_judge(config, RULES).judge([Response(PROMPT, text) for text in REPLIES], RULES)
 
 
-def test_vllm_agrees_with_the_in_process_judge(url):
-    served, local = judge(url=url), judge(model=MODEL, block_size=CPU_BLOCK)
+def test_vllm_agrees_with_the_in_process_judge():
+    with vllm_serving(MODEL) as url:
+        served = judge(url=url)
+    local = judge(model=MODEL, block_size=CPU_BLOCK)
 
     assert not served.failures
     assert served.shortened == [False] * 4 + [True]
@@ -79,3 +88,18 @@ def test_vllm_agrees_with_the_in_process_judge(url):
     print(f"\n{local.probabilities.size} verdicts spanning {spread:.2f}; largest gap {gap:.1e}")
     assert gap < 1e-3
     assert spread > 0.05  # Or agreeing would prove little.
+
+
+def test_a_served_reward_model_agrees_with_the_in_process_one():
+    shape = {"classifier": True, "num_labels": 1, "hidden_size": 128}
+    model = tiny.save(Path("rm").absolute(), tiny.chat_tokenizer(), "llama", **shape)
+    Path("r.yaml").write_text("rules: [{text: Any., check: {min_chars: 1}}]")
+    settings = {"rules": "r.yaml", "reward_model.model": model, "dtype": "float32"}
+
+    def rewards(**more):
+        return Reward.from_config(overrides=settings | more)([PROMPT] * 4, REPLIES[:4])
+
+    with vllm_serving(model, "--runner=pooling", "--max-model-len=1024") as url:
+        served = rewards(**{"reward_model.url": url})
+    assert served == pytest.approx(rewards(), abs=1e-2)
+    assert np.ptp(served) > 0.5

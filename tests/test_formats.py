@@ -1,0 +1,53 @@
+"""What an earlier release stored still opens."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from conftest import REPOSITORY, read_rows
+
+from autorule import RuleSet
+from autorule.run import STAGES, Run
+from autorule.training.checkpoints import Checkpoints
+
+
+@pytest.fixture(
+    autouse=True,
+    params=sorted((REPOSITORY / "tests/fixtures").glob("format-*")),
+    ids=lambda p: p.name,
+)
+def stored(request, empty_directory):
+    shutil.copytree(request.param, ".", dirs_exist_ok=True)
+
+
+def test_a_stored_run_is_still_finished(autorule):
+    result = autorule("run", "--config=settings.yaml", "--out=run")
+    assert result.err.count("already finished") == len(STAGES)
+    assert "The reply thanks the user" in Path("run/report.html").read_text()
+    assert '"n": 2' in autorule("winrate", "run/eval/judgments.jsonl", "--json").out
+    assert Checkpoints(Run("run").stage("grpo")).counts["responses"] == 8
+
+
+def test_a_stored_run_gives_its_rewards_from_its_cache(autorule, monkeypatch):
+    monkeypatch.setattr("autorule.judge.entailment.EntailmentJudge.judge", None)
+    rows = autorule("score", "--config=run/config.yaml", "--input=run/eval/outputs.jsonl").rows
+    stored = [row["reward"] for row in read_rows("run/eval/outputs.jsonl")]
+    assert [row["reward"] for row in rows] == pytest.approx(stored, abs=1e-2)
+
+
+def test_stored_rule_files_keep_their_hashes():
+    child = RuleSet.load("run/select/rules.yaml")
+    assert child.parent == RuleSet.load("run/extract/rules.yaml").hash
+    assert child.hash == Run("run").stage("grpo").record()["inputs"]["rules"]
+    assert child.selection.judge.startswith("judge@")
+
+
+@pytest.mark.parametrize("file", ["settings.yaml", "run/select/rules.yaml", "run/sft/stage.json"])
+def test_a_newer_format_is_refused_with_the_fix(autorule, file):
+    text = Path(file).read_text()
+    Path(file).write_text(
+        text.replace("format: 1", "format: 99").replace('"format": 1', '"format": 99')
+    )
+    assert (
+        "upgrade AutoRule" in autorule("run", "--config=settings.yaml", "--out=run", expect=2).err
+    )
