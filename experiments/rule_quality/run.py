@@ -21,7 +21,7 @@ def audit(args: argparse.Namespace, rules: str, source: str, out: Path) -> dict:
     command = ["audit", "--rules", rules, "--dataset", args.data / source, "--out", out]
     command += ["--judge", args.judge] if args.judge else []
     command += ["--judge-url", args.judge_url] if args.judge_url else []
-    # Both rule sets get the same pairs: the test split, filled up from the select split.
+    # Each data set's test split, filled up from its other splits to --pairs.
     settings = {"audit.split": "all", "audit.probe_prompts": 0, "data.max_test": args.pairs}
     command += [f"--set={key}={value}" for key, value in settings.items()]
     subprocess.run([sys.executable, "-m", "autorule", *command], stdout=sys.stderr, check=True)
