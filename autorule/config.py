@@ -180,6 +180,7 @@ class SelectConfig(Schema):
     strict: bool = True
     significance: Annotated[float, Field(ge=0.001, le=0.5)] = 0.05
     max_saturation: Annotated[float, Field(gt=0.5, le=1)] = 0.98
+    max_correlation: Annotated[float, Field(gt=0, le=1)] = 0.9
     max_rules: PositiveInt | None = None
     weights: bool = False
     refine: NonNegativeInt = 0

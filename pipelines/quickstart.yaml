@@ -44,6 +44,7 @@ rm:
 # Some fifty pairs prove little, so only rules that are clearly useless are dropped.
 select:
   strict: false
+  max_correlation: 0.5  # A small teacher says one thing in two ways, which would count it twice.
 audit:
   probe_prompts: 0
 
@@ -54,7 +55,7 @@ reward:
 grpo:
   lora: {rank: 8, alpha: 16}
   trainer:
-    max_steps: 24
+    max_steps: 32
     per_device_train_batch_size: 8
     num_generations: 4
     max_completion_length: 48
@@ -62,7 +63,7 @@ grpo:
     learning_rate: 3e-4
     lr_scheduler_type: constant
     beta: 0.001
-    save_steps: 5
+    save_steps: 8
 
 eval:
   prompts: 24

@@ -16,8 +16,7 @@ from autorule.rules import DEFAULT_THRESHOLD, DroppedRule, Rule
 _THRESHOLDS = np.array(
     sorted([*(np.arange(1, 20) / 20), 0.02, 0.98, 0.99], key=lambda t: abs(t - DEFAULT_THRESHOLD))
 )
-_NEARLY_BEST = 0.1  # Scores this close, in standard deviations, count as tied.
-_DUPLICATE_CORRELATION = 0.9
+_NEARLY_BEST = 0.25  # Scores this close, in standard deviations, count as tied.
 _LAX_PASS_RATE = 0.75
 _FEWEST_PAIRS = 20  # On fewer, luck alone makes rules look saturated or duplicated.
 
@@ -120,7 +119,7 @@ class _Search:
                 worthy = not self._is_backwards(at, threshold)
             if self._is_refining:
                 worthy &= self._accuracy({**self._kept, at: threshold}) > self._accuracy(self._kept)
-            if worthy and self._closest_kept(at, threshold)[1] < _DUPLICATE_CORRELATION:
+            if worthy and self._closest_kept(at, threshold)[1] < self._settings.max_correlation:
                 options[at, threshold] = float(test.scores[at, threshold])
         return options
 
@@ -166,7 +165,7 @@ class _Search:
         threshold = self._threshold(at, self._alone)
         closest, correlation = self._closest_kept(at, threshold)
         p_value = self._alone.p_among_all[at]
-        if correlation >= _DUPLICATE_CORRELATION or p_value <= self._settings.significance:
+        if correlation >= self._settings.max_correlation or p_value <= self._settings.significance:
             nearest = f"; it correlates at {correlation:.2f} with {closest}" if closest else ""
             return _dropped(rule, "redundant", f"it adds too little to the kept rules{nearest}")
         found = agreement(self._margins[:, at, threshold], self._prompts)
