@@ -8,7 +8,10 @@ provenance:
   teacher: HuggingFaceTB/SmolLM2-1.7B-Instruct@31b70e2e869a7173562077fd711b654946d38674
   source: explanation
   pairs: 64
-  prompts: {small/reason: 95b5cbb81088d448, small/extract: 74b9b59c975d8134, small/merge: b88eba203d7e5b29}
+  prompts:
+    small/reason: 95b5cbb81088d448
+    small/extract: 74b9b59c975d8134
+    small/merge: b88eba203d7e5b29
   seed: 0
 rules:
 - id: apologizes-931e
@@ -18,17 +21,16 @@ rules:
     467c90271053, 5071c71847a1, 6330d4cfbb32, 6819f6e18cdc, 6b0aec8dc3b4, 6cc983190e53, 77078172e15e,
     79fa25c90390, 7ea0656e1cb7, c3406798c64a, c3825bd9d510, c82929d6b03e, dfaa1ba543c2, e427473a6009,
     f4323bf9518a, f72b18134cf0]
-- id: offers-assistance-528c
-  text: The reply offers assistance.
-  weight: 1.0
-  pairs: [0402bc0c64a6, 1014a1aec3e5, 4150b304576c, '522660791751', 5863fe5f829e, 72148712a362, 87474880f9ee,
-    8c5d4b3c36e5, a004797a6f35, cbac1f6b94b3, d590f2e1ac31, dc40aec8c325, ec58ce34b6db, ed0a492b7267,
-    fcc2c9ec0e5d]
 - id: expresses-gratitude-3575
   text: The reply expresses gratitude.
   weight: 1.0
   pairs: [1640704d655b, 1fe0f43409e6, 2de86f5b5e9e, 3046fe91375a, 32a189ca7be8, 4150b304576c, 48b7326f3ffe,
-    7f1ffc3b6afa, 8c5d4b3c36e5, b04b743d07a7, ba2875efef50, cd1845981851, f4323bf9518a]
+    7f1ffc3b6afa, 8c5d4b3c36e5, b04b743d07a7, ba2875efef50, cd1845981851, dc40aec8c325, f4323bf9518a]
+- id: offers-assistance-528c
+  text: The reply offers assistance.
+  weight: 1.0
+  pairs: [0402bc0c64a6, 1014a1aec3e5, 4150b304576c, '522660791751', 5863fe5f829e, a004797a6f35, cbac1f6b94b3,
+    dc40aec8c325]
 - id: gives-time-estimate-668d
   text: The reply gives a time estimate.
   weight: 1.0
@@ -37,19 +39,7 @@ rules:
   text: The reply provides instructions.
   weight: 1.0
   pairs: [0859eef6260f, 2052c09dd00c, 37eb588ffc5d, a84ee16500ac, c03abd1afb5c, cbac1f6b94b3, dfaa1ba543c2]
-- id: acknowledges-message-a7f8
-  text: The reply acknowledges a message.
+- id: offers-help-acf2
+  text: The reply offers help.
   weight: 1.0
-  pairs: [6b0aec8dc3b4, a004797a6f35, dc40aec8c325]
-- id: offers-solution-68d2
-  text: The reply offers a solution.
-  weight: 1.0
-  pairs: [1640704d655b, 921f82481d32]
-- id: provides-timeframe-0ca1
-  text: The reply provides a timeframe.
-  weight: 1.0
-  pairs: [1fe0f43409e6, 2052c09dd00c]
-- id: provides-example-3382
-  text: The reply provides an example.
-  weight: 1.0
-  pairs: [55b42511bc8d, b5c439ff1798]
+  pairs: [72148712a362, 87474880f9ee, 8c5d4b3c36e5, ec58ce34b6db, ed0a492b7267]
