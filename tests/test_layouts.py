@@ -97,6 +97,11 @@ def test_one_reply_may_be_a_prefix_of_the_other(export, frame):
     assert (pair["prompt"], pair["chosen"]) == (SKY["prompt"], [assistant("It is blue.")])
 
 
+def test_a_null_prompt_is_not_guessed_from_the_replies(export):
+    row = {"prompt": None, "chosen": "Hello. It is blue.", "rejected": "Hello. It is brown."}
+    assert export([row, SKY]) == [SKY]
+
+
 def test_earlier_turns_may_differ(export):
     a, b = (
         [user("Q"), assistant(f"{side}1"), user("More?"), assistant(f"{side}2")] for side in "ab"

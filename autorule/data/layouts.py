@@ -173,7 +173,7 @@ def _prompt(row: Row, where: str) -> Any:
     """None where there is no prompt column."""
     name = next((name for name in (*_PROMPTS, "messages") if row.get(name) is not None), None)
     if name is None:
-        return None
+        return "" if row.keys() & set(_PROMPTS) else None
     prompt = row[name]
     extra = row.get("input" if name == "instruction" else "context" if name == "question" else "")
     if isinstance(prompt, str) and isinstance(extra, str) and extra.strip():

@@ -26,7 +26,7 @@ def make_pair(prompt: Any, chosen: Any, rejected: Any, where: str) -> Preference
         raise Dropped("with an empty reply")
     if chosen == rejected:
         raise Dropped("with identical replies")
-    if prompt is None and is_transcript(chosen) and is_transcript(rejected):
+    if not prompt and is_transcript(chosen) and is_transcript(rejected):
         chosen, rejected = split_transcript(chosen), split_transcript(rejected)
     elif prompt is None and isinstance(chosen, str) and isinstance(rejected, str):
         prompt, chosen, rejected = _split_texts(chosen, rejected, where)

@@ -58,6 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--judge", default="facebook/bart-large-mnli")
     parser.add_argument("--seed", type=int, default=2, help="1 and 100 were used in development.")
+    parser.add_argument("--select-pairs", type=int, default=1000, help="At most")
     parser.add_argument("--out", type=Path, default=Path("runs/selection"))
     args = parser.parse_args()
 
@@ -67,7 +68,18 @@ def main() -> None:
     )
     write_jsonl(dataset, rows)
     command = ["select", "--rules", HERE / "rules.txt", "--dataset", dataset, "--judge", args.judge]
-    subprocess.run([sys.executable, "-m", "autorule", *command, "--out", args.out], check=True)
+    subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "autorule",
+            *command,
+            f"--set=data.max_select={args.select_pairs}",
+            "--out",
+            args.out,
+        ],
+        check=True,
+    )
 
     config = Config.load(args.out / "config.yaml")
     reward, splits = Reward.from_config(config), load_splits(config.data, config.seed)
