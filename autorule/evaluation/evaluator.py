@@ -12,7 +12,7 @@ from autorule.chat import Response
 from autorule.config import Config, RewardModelConfig
 from autorule.evaluation import journal
 from autorule.evaluation.policies import Reply
-from autorule.llm import Endpoint, EndpointModel, Generation, LanguageModel, Sampling
+from autorule.llm import Endpoint, Generation, LanguageModel, Sampling, open_model
 from autorule.models import Pretrained, is_classifier
 from autorule.prompts import Prompt
 
@@ -124,10 +124,6 @@ class Evaluator:
 
     @cached_property
     def _model(self) -> LanguageModel:
-        if isinstance(self._origin, Endpoint):
-            return EndpointModel(self._origin)
-
-        from autorule.llm.local import LocalModel
-
-        config = self._config
-        return LocalModel(self._origin, config.hardware(), "evaluator", config.evaluator.batch_size)
+        return open_model(
+            self._origin, self._config, "evaluator", self._config.evaluator.batch_size
+        )

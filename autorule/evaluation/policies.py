@@ -13,7 +13,7 @@ from autorule.errors import UsageError
 from autorule.evaluation import journal
 from autorule.evaluation.items import ALPACA_EVAL, MT_BENCH_CATEGORIES, Item, alpaca_eval_file
 from autorule.files import digest
-from autorule.llm import Endpoint, EndpointModel, Generation, LanguageModel, Sampling
+from autorule.llm import Endpoint, Generation, LanguageModel, Sampling, open_model
 from autorule.models import Pretrained
 
 CHOSEN = "chosen"
@@ -93,12 +93,5 @@ class Policy:
         return Generation(error="the file lacks this prompt") if text is None else Generation(text)
 
     def _load(self) -> LanguageModel:
-        if isinstance(self._origin, Endpoint):
-            return EndpointModel(self._origin)
-
-        from autorule.llm.local import LocalModel
-
-        assert isinstance(self._origin, Pretrained)
-        return LocalModel(
-            self._origin, self._config.hardware(), "policy", self._config.eval.batch_size
-        )
+        assert isinstance(self._origin, Endpoint | Pretrained)
+        return open_model(self._origin, self._config, "policy", self._config.eval.batch_size)

@@ -14,7 +14,7 @@ from autorule.console import progress, say, warn
 from autorule.errors import AutoRuleError
 from autorule.extraction.parsing import UnreadableError
 from autorule.files import append_jsonl, digest, recover_jsonl
-from autorule.llm import Endpoint, EndpointModel, Generation, LanguageModel, Sampling
+from autorule.llm import Endpoint, Generation, LanguageModel, Sampling, open_model
 from autorule.models import Pretrained
 from autorule.prompts import Prompt
 
@@ -126,13 +126,7 @@ class Teacher:
 
     @cached_property
     def _model(self) -> LanguageModel:
-        if isinstance(self._origin, Endpoint):
-            return EndpointModel(self._origin)
-
-        from autorule.llm.local import LocalModel
-
-        config = self._config
-        return LocalModel(self._origin, config.hardware(), "teacher", config.teacher.batch_size)
+        return open_model(self._origin, self._config, "teacher", self._config.teacher.batch_size)
 
     def _report(self, step: str, failed: Counter[str], total: int) -> None:
         self.failures[f"failed_{step}"] += failed.total()

@@ -1,11 +1,10 @@
-"""Text generation, for teachers and policies alike.
+"""Text generation, for teachers, policies and evaluators alike.
 
-Callers depend on `LanguageModel`. `EndpointModel` speaks to a server, and `LocalModel` (in
-`autorule.llm.local`, which imports torch) runs in this process.
+Callers depend on `LanguageModel`, and get one from `open_model`.
 """
 
 from autorule.llm.base import Generation, LanguageModel, Sampling
 from autorule.llm.endpoint import Endpoint
-from autorule.llm.served import EndpointModel
+from autorule.llm.opening import open_model
 
-__all__ = ["Endpoint", "EndpointModel", "Generation", "LanguageModel", "Sampling"]
+__all__ = ["Endpoint", "Generation", "LanguageModel", "Sampling", "open_model"]
