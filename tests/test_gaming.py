@@ -26,6 +26,7 @@ STEADY = {
         ({"reward/model": -1}, set()),
         ({"reward/rule_mean": 0.9, "reward/model": -1}, {"reward_model"}),
         ({"reward/rule_mean": 0.9, "gaming/on_prompt": 0.3}, {"off_prompt"}),
+        ({"reward/rule_mean": 0.9, "completions/clipped_ratio": 0.9}, {"endless", "cut"}),
         ({"gaming/echo": 0.5}, {"echo"}),
         ({"gaming/repeats": 0.5}, {"repeats"}),
         ({"completions/mean_length": 60}, {"length"}),

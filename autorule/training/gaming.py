@@ -90,6 +90,9 @@ def _gaming(trend: "_Trend") -> Iterator[tuple[str, str]]:
     if trend.rose("reward/rule_mean", 0.05) and trend.fell("gaming/on_prompt", 0.25):
         change = trend.change("gaming/on_prompt")
         yield "off_prompt", f"{rising} the share that take up their prompt's words fell {change}"
+    if trend.rose("reward/rule_mean", 0.05) and trend.rose("completions/clipped_ratio", 0.6):
+        change = trend.change("completions/clipped_ratio")
+        yield "endless", f"{rising} the share that pile on text until they are cut rose {change}"
     if trend.rose("gaming/echo", 0.2):
         yield "echo", f"the share that echo a rule's words rose {trend.change('gaming/echo')}"
     if trend.rose("gaming/repeats", 0.3):

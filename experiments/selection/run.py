@@ -58,7 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--judge", default="facebook/bart-large-mnli")
     parser.add_argument("--seed", type=int, default=2, help="1 and 100 were used in development.")
-    parser.add_argument("--select-pairs", type=int, default=1000, help="At most")
+    parser.add_argument("--rules", default=HERE / "rules.txt", help="checks.yaml needs no judge")
     parser.add_argument("--out", type=Path, default=Path("runs/selection"))
     args = parser.parse_args()
 
@@ -67,14 +67,13 @@ def main() -> None:
         args.out / "planted.jsonl",
     )
     write_jsonl(dataset, rows)
-    command = ["select", "--rules", HERE / "rules.txt", "--dataset", dataset, "--judge", args.judge]
+    command = ["select", "--rules", args.rules, "--dataset", dataset, "--judge", args.judge]
     subprocess.run(
         [
             sys.executable,
             "-m",
             "autorule",
             *command,
-            f"--set=data.max_select={args.select_pairs}",
             "--out",
             args.out,
         ],
@@ -89,7 +88,7 @@ def main() -> None:
         Evidence.gather(reward, part.pairs, "read") for part in (splits.select, splits.test)
     )
     results = {
-        "judge": args.judge,
+        "judge": args.judge if reward.rules.needs_judge else "exact checks",
         "select_pairs": len(select.pairs),
         "planted_kept": [rule.text for rule in kept if rule.id in planted],
         "decoys_kept": [rule.text for rule in kept if rule.id not in planted],
