@@ -29,7 +29,8 @@ def finished_run(autorule, tiny_config, serve):
 
 
 @pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium")
-def test_the_report_works_in_a_browser(finished_run):
+def test_the_report_works_in_a_browser(finished_run, monkeypatch):
+    monkeypatch.delenv("TMPDIR")  # Chromium puts a socket there, and a test's path is too long.
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=CHROMIUM).new_page()
         requests, complaints = [], []
