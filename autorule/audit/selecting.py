@@ -121,10 +121,10 @@ class Selection:
             evidence.verdicts.for_rules(choice.kept), evidence.model_scores
         )
         positions = [position(pair.prompt, config.seed) for pair in evidence.pairs]
-        is_judged = any(rule.check is None for rule in choice.kept)
+        child = parent.model_copy(update={"rules": choice.kept})
         record = SelectionRecord(
-            judge=judge_identity(config) if is_judged else None,
-            judge_settings=digest(judge_settings(config)) if is_judged else None,
+            judge=judge_identity(config) if child.needs_judge else None,
+            judge_settings=digest(judge_settings(config)) if child.needs_judge else None,
             dataset=self._splits.name,
             dataset_revision=self._splits.revision,
             pairs=len(evidence.pairs),
@@ -137,7 +137,7 @@ class Selection:
             dropped=choice.dropped,
         )
         changes = {"version": parent.version + 1, "parent": parent.hash, "selection": record}
-        return parent.model_copy(update={**changes, "rules": choice.kept})
+        return child.model_copy(update=changes)
 
     def _on_test(self, choice: choosing.Choice) -> dict[str, Any] | None:
         """Called once the child is written, so nothing here can have shaped it."""

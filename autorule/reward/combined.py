@@ -20,7 +20,22 @@ from autorule.reward.scores import Scores, rule_mean
 from autorule.rules import Rule, RuleSet
 from autorule.run import load_config
 
-MAX_DEAD_BATCHES = 3
+_MAX_DEAD_BATCHES = 3
+
+
+class DeadBatches:
+    """Stops a trainer that would otherwise run on with nothing to learn."""
+
+    def __init__(self) -> None:
+        self._in_a_row = 0
+
+    def record(self, responses: Sequence[Response], scores: Scores) -> int:
+        """How many in a row came back with nothing, once that is too many. Until then, 0."""
+        # An empty reply is scored without the judge, so it proves nothing.
+        judged = np.array([bool(response.text.strip()) for response in responses], dtype=bool)
+        is_dead = judged.any() and np.isnan(scores.reward[judged]).all()
+        self._in_a_row = self._in_a_row + 1 if is_dead else 0
+        return self._in_a_row if self._in_a_row >= _MAX_DEAD_BATCHES else 0
 
 
 class Reward:
@@ -39,7 +54,7 @@ class Reward:
         self.judge_seconds = 0.0
         self._settings = settings
         self._calibration = calibration or Calibration()
-        self._dead_batches = 0
+        self._dead_batches = DeadBatches()
         self._floor = None
         if model and settings.floor is not None:
             self._floor = self._calibration.chosen_quantile(settings.floor)
@@ -72,11 +87,9 @@ class Reward:
         """One combined function: TRL counts a `None` beside a second reward as 0."""
         responses = to_responses(prompts, completions)
         scores = self.evaluate(responses)
-        # Stop a trainer that would otherwise run on with nothing to learn.
-        self._dead_batches = self._dead_batches + 1 if is_outage(responses, scores) else 0
-        if self._dead_batches >= MAX_DEAD_BATCHES:
+        if dead := self._dead_batches.record(responses, scores):
             raise AutoRuleError(
-                f"The judge failed on {MAX_DEAD_BATCHES} batches in a row: {scores.failure}\n"
+                f"The judge failed on {dead} batches in a row: {scores.failure}\n"
                 "Fix the judge, and run the command again."
             )
         if log_metric:
@@ -118,12 +131,6 @@ class Reward:
         verdicts = self.judge.judge(responses, self.rules.rules)
         self.judge_seconds += time.perf_counter() - start
         return verdicts
-
-
-def is_outage(responses: Sequence[Response], scores: Scores) -> bool:
-    """Did nothing come back? An empty reply is scored without the judge, so it proves nothing."""
-    judged = np.array([bool(response.text.strip()) for response in responses], dtype=bool)
-    return bool(judged.any() and np.isnan(scores.reward[judged]).all())
 
 
 def to_responses(prompts: Sequence[Any], replies: Sequence[Any]) -> list[Response]:

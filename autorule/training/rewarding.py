@@ -16,7 +16,7 @@ from autorule.console import say
 from autorule.errors import AutoRuleError
 from autorule.judge import Verdicts
 from autorule.reward import Reward, Scores
-from autorule.reward.combined import MAX_DEAD_BATCHES, is_outage, to_responses
+from autorule.reward.combined import DeadBatches, to_responses
 from autorule.training import gaming
 from autorule.training.checkpoints import Checkpoints
 from autorule.training.sampling import Sampler
@@ -51,7 +51,7 @@ class TrainingReward:
         self.__name__ = reward.__name__
         self._reward, self._settings = reward, settings
         self._checkpoints, self._sampler = checkpoints, sampler
-        self._dead_batches = 0
+        self._dead_batches = DeadBatches()
 
     def __call__(
         self,
@@ -70,10 +70,9 @@ class TrainingReward:
 
         everyones = [response for each in slices for response in each.responses]
         scores = self._combined(slices)
-        self._dead_batches = self._dead_batches + 1 if is_outage(everyones, scores) else 0
-        if self._dead_batches >= MAX_DEAD_BATCHES:
+        if dead := self._dead_batches.record(everyones, scores):
             self._checkpoints.abandon_step(
-                f"Nothing was scored in {MAX_DEAD_BATCHES} rollouts in a row: {scores.failure}"
+                f"Nothing was scored in {dead} rollouts in a row: {scores.failure}"
             )
             return [None] * len(responses)
         self._checkpoints.counts.update(scores.counts())
