@@ -2,14 +2,16 @@
 
 import json
 import math
-from typing import Self
+from typing import Literal, Self
 
 import regex
 from pydantic import NonNegativeInt, field_validator, model_validator
 
+from autorule import calculator
 from autorule.schema import Schema
 
 _REGEX_SECONDS = 1.0
+_MISTAKES_NAMED = 5
 # A pattern has no time limit while it compiles, and counted repeats multiply its size.
 _MAX_REPEAT_PRODUCT = 100_000
 
@@ -24,6 +26,7 @@ class Check(Schema):
     contains: str | None = None
     regex: str | None = None
     valid_json: bool | None = None
+    correct_calculations: Literal[True] | None = None
     ignore_case: bool = False
     negate: bool = False
 
@@ -48,8 +51,14 @@ class Check(Schema):
             and (self.contains is None or self._finds(regex.escape(self.contains), reply))
             and (self.regex is None or self._finds(self.regex, reply))
             and (self.valid_json is None or _is_json(reply) == self.valid_json)
+            and not (self.correct_calculations and calculator.mistakes(reply))
         )
         return holds != self.negate
+
+    def note(self, reply: str) -> str:
+        """Why a reply failed, where the rule's text cannot say."""
+        mistakes = calculator.mistakes(reply) if self.correct_calculations else []
+        return " ".join(mistakes[:_MISTAKES_NAMED])
 
     def _finds(self, pattern: str, reply: str) -> bool:
         flags = regex.IGNORECASE if self.ignore_case else 0

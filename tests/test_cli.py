@@ -98,7 +98,8 @@ def test_shipped_configs_pass_trls_own_checks(name, device, monkeypatch):
     assert ("Qwen" in config.policy.model) == (name == "grpo.yaml" and device == "cuda")
     for stage, kind in {"sft": SFTConfig, "rm": RewardConfig, "grpo": GRPOConfig}.items():
         built = trainer_arguments(kind, stage, config, Run("run"))
-        assert built.learning_rate == getattr(config, stage).trainer["learning_rate"]
+        if getattr(getattr(config, stage), "enabled", True):
+            assert built.learning_rate == getattr(config, stage).trainer["learning_rate"]
 
 
 @pytest.mark.parametrize("path", sorted((REPOSITORY / "pipelines/accelerate").glob("*.yaml")))

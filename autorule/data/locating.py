@@ -17,7 +17,7 @@ from autorule.files import safe_name
 
 Read = Callable[[], Rows]
 
-_BUNDLED = {"helpdesk": "helpdesk.jsonl"}
+_BUNDLED = {"helpdesk": "helpdesk.jsonl", "word-problems": "word_problems.jsonl"}
 _FILE_SUFFIX = re.compile(r"(\.((nd)?jsonl?|parquet|csv|tsv|txt|xlsx?|gz|zip))+$", re.IGNORECASE)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _TEST_FILE = re.compile(r"(^|[/_.-])(test|validation)([/_.-]|$)")

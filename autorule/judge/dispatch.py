@@ -48,7 +48,9 @@ class RuleJudge:
             for conversation, response in zip(conversations, responses, strict=True)
         ]
         shortened = [any(cut for _, cut in row) for row in rows]
-        return Verdicts(rules, [[cell for cell, _ in row] for row in rows], shortened)
+        cells = [[cell for cell, _ in row] for row in rows]
+        notes = [_notes(each.text, rules, row) for each, row in zip(responses, cells, strict=True)]
+        return Verdicts(rules, cells, shortened, notes)
 
     def _by_model(
         self, responses: dict[str, Response], rules: list[Rule]
@@ -80,3 +82,11 @@ class RuleJudge:
 
     def _key(self, conversation: str, rule: Rule) -> str:
         return conversation + digest([self.fingerprint, rule.text])
+
+
+def _notes(reply: str, rules: Sequence[Rule], cells: Sequence[Cell]) -> dict[str, str]:
+    return {
+        rule.id: note
+        for rule, cell in zip(rules, cells, strict=True)
+        if rule.check and cell == 0 and (note := rule.check.note(reply))
+    }

@@ -17,11 +17,16 @@ class Verdicts:
     """Responses x rules. A failed cell is NaN and has a reason; it is never 0."""
 
     def __init__(
-        self, rules: Sequence[Rule], cells: Sequence[Sequence[Cell]], shortened: Sequence[bool]
+        self,
+        rules: Sequence[Rule],
+        cells: Sequence[Sequence[Cell]],
+        shortened: Sequence[bool],
+        notes: Sequence[dict[str, str]] = (),
     ) -> None:
         self.rules = tuple(rules)
         self.cells = [[_finite(cell) for cell in row] for row in cells]
         self.shortened = list(shortened)  # For each response: was it cut to fit the judge?
+        self.notes = list(notes) or [{} for _ in cells]  # Why a check failed, by rule id.
         self.probabilities = np.array(
             [[np.nan if isinstance(cell, str) else cell for cell in row] for row in self.cells],
             dtype=float,
@@ -30,13 +35,15 @@ class Verdicts:
     @classmethod
     def stacked(cls, rules: Sequence[Rule], parts: Sequence["Verdicts"]) -> "Verdicts":
         cells = [row for part in parts for row in part.cells]
-        return cls(rules, cells, [cut for part in parts for cut in part.shortened])
+        notes = [row for part in parts for row in part.notes]
+        return cls(rules, cells, [cut for part in parts for cut in part.shortened], notes)
 
     def for_rules(self, rules: Sequence[Rule]) -> "Verdicts":
         """Some columns, by id. The given rules' thresholds and weights replace the old ones."""
         numbers = {rule.id: at for at, rule in enumerate(self.rules)}
         cells = [[row[numbers[rule.id]] for rule in rules] for row in self.cells]
-        return Verdicts(rules, cells, self.shortened)
+        notes = [{r.id: row[r.id] for r in rules if r.id in row} for row in self.notes]
+        return Verdicts(rules, cells, self.shortened, notes)
 
     @property
     def passed(self) -> np.ndarray:

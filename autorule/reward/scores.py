@@ -37,6 +37,8 @@ class Scores:
                 row["reward"] = _or_none(self.reward[index])
             if reasons := self.verdicts.reasons(index):
                 row["missing"] = reasons
+            if notes := self.verdicts.notes[index]:
+                row["notes"] = notes
             rows.append(row)
         return rows
 
