@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from autorule.cli import audit, data, evaluate, rules, score, serve, stages
+from autorule.cli import arithmetic, audit, data, evaluate, rules, score, serve, stages
 from autorule.console import printable
 from autorule.errors import AutoRuleError
 
@@ -31,6 +31,7 @@ for command in (
 app.command("eval")(evaluate.evaluate)
 app.command()(evaluate.winrate)
 app.command()(evaluate.report)
+app.add_typer(arithmetic.app, name="arithmetic")
 app.add_typer(data.app, name="data")
 app.add_typer(rules.app, name="rules")
 app.add_typer(serve.app, name="serve")

@@ -1,0 +1,83 @@
+"""The VeriGate: it checks the form and the invariants of each rewrite, and knows no answers."""
+
+import re
+from collections.abc import Callable, Sequence
+
+from autorule.arithmetic.windows import WORDINGS, Window
+from autorule.errors import AutoRuleError
+
+Ask = Callable[[Sequence[str]], list[str]]
+
+_FORMS = {
+    "map": r"[a_] [b_]",
+    "align": r"[a0] [b0]",
+    "add": r"0\d|1[0-8]",
+    "sub": r"\+\d|-[1-9]",
+    "mul": r"[0-8]\d",
+    "carry": r"0[1-9]|10",
+    "borrow": r"[1-9]",
+    "lend": r"\+[0-8]|-1",
+    "cmp": r"[<=>]",
+    "order": r"[<=>]",
+    "sign": r"[+-]\((a[-+*]b|b-a)\)",
+    "cross": r"([abc])\*([def])-(?!\1)[abc]\*(?!\2)[def]",
+}
+# What swapping a window's two digits must do to the model's own answer.
+_SWAPS = {
+    "add": str.maketrans("", ""),
+    "mul": str.maketrans("", ""),
+    "sub": str.maketrans("+-", "-+"),
+    "cmp": str.maketrans("<>", "><"),
+}
+
+
+class Refusal(AutoRuleError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"No answer: {cause}. The model has not learnt its rules. "
+            "Train another with `autorule arithmetic train --out DIR`, and pass --model DIR."
+        )
+
+
+class OpenGate:
+    """Takes the model's first answer as it is. `eval` uses it to show what the gate adds."""
+
+    def __init__(self, ask: Ask) -> None:
+        self._ask = ask
+
+    def rewrite(self, windows: Sequence[Window]) -> list[str]:
+        return self._ask([window.prompt(0) for window in windows])
+
+    def require(self, holds: bool, otherwise: str) -> None:
+        """An invariant of a whole number, which no one window shows."""
+
+
+class VeriGate(OpenGate):
+    def rewrite(self, windows: Sequence[Window]) -> list[str]:
+        accepted: dict[Window, str] = {}
+        pending = list(dict.fromkeys(windows))
+        for wording in range(WORDINGS):
+            asked = [*pending, *map(_swapped, pending)]
+            answers = dict(zip(asked, self._ask([w.prompt(wording) for w in asked]), strict=True))
+            faults = {window: fault for window in pending if (fault := _fault(window, answers))}
+            accepted |= {window: answers[window] for window in pending if window not in faults}
+            if not (pending := list(faults)):
+                return [accepted[window] for window in windows]
+        raise Refusal(f"the gate refused `{pending[0]}` in every wording ({faults[pending[0]]})")
+
+    def require(self, holds: bool, otherwise: str) -> None:
+        if not holds:
+            raise Refusal(otherwise)
+
+
+def _swapped(window: Window) -> Window:
+    return Window(window.rule, window.symbols[::-1]) if window.rule in _SWAPS else window
+
+
+def _fault(window: Window, answers: dict[Window, str]) -> str | None:
+    answer, other = answers[window], _swapped(window)
+    if not re.fullmatch(_FORMS[window.rule], answer, re.ASCII):
+        return f"{answer!r} has the wrong form"
+    if other != window and answers[other] != answer.translate(_SWAPS[window.rule]):
+        return f"it gave {answer}, but {answers[other]!r} for `{other}`"
+    return None
