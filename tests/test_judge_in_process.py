@@ -16,9 +16,9 @@ REPLIES = ["Hello.", "Open the menu and press Reset.", "Thanks for writing in. "
 HYBRID = {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
 
 
-def judged(folder, replies, rules=RULES, **settings):
+def judged(folder, replies, rules=RULES, dtype="float32", **settings):
     judge = {"model": folder, "min_label_mass": 0, "startup_check": False, **settings}
-    config = Config.load(None, {"dtype": "float32", "judge": judge})
+    config = Config.load(None, {"dtype": dtype, "judge": judge})
     return config, open_judge(config, rules).judge([Response(ASK, text) for text in replies], rules)
 
 
@@ -95,6 +95,12 @@ def test_the_entailment_judge_gives_the_probability_of_entailment(entailment_mod
     _, found = judged(entailment_model, REPLIES)
     expected = [[entailment(entailment_model, reply, rule) for rule in RULES] for reply in REPLIES]
     assert found.probabilities == pytest.approx(np.array(expected), abs=1e-4)
+
+
+def test_long_replies_in_bf16_take_another_path_to_the_same_verdicts(entailment_model):
+    replies = ["Hello.", " your" * 200, "Open the menu."]
+    exact, quick = (judged(entailment_model, replies, dtype=d)[1] for d in ("float32", "bfloat16"))
+    assert quick.probabilities == pytest.approx(exact.probabilities, abs=0.03)
 
 
 @pytest.mark.parametrize("position", [0, 700, 1400])

@@ -3,7 +3,7 @@
 It reads the reply alone, so it cannot judge a rule about how the reply fits the question.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -20,6 +20,8 @@ from autorule.rules import Rule
 
 # On a CPU, larger batches fall out of its caches and run slower.
 _BATCH_TOKENS = {"cpu": 1536, "mps": 8192, "cuda": 32768}
+# From this length, a CPU in bf16 is faster with plain attention, one row at a time.
+_LONG_TOKENS = 192
 _MIN_WINDOW = 8
 _SPARE_TOKENS = 8  # A window's edges can tokenize longer once they stand inside the frame.
 
@@ -45,6 +47,7 @@ class EntailmentJudge:
         self._prompt = Prompt("judge/entailment")
         self._encoder = ChatEncoder(source.tokenizer())
         self._model = for_inference(source.classifier(hardware.dtype), hardware)
+        self._usual_attention = self._model.config._attn_implementation
         self._context = context_length(self._model.config, self._encoder.tokenizer)
 
     def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
@@ -92,9 +95,20 @@ class EntailmentJudge:
         encoded = [tokenizer(*p, truncation="only_first", max_length=self._context) for p in pairs]
         lengths = {index: len(each.input_ids) for index, each in enumerate(encoded)}
         found = np.empty((len(pairs), model.config.num_labels))
-        limit = _BATCH_TOKENS[model.device.type]
-        for batch in batching.by_length(lengths, self._config.batch_size, limit):
+        for batch in self._batches(lengths):
             inputs = tokenizer.pad([encoded[index] for index in batch], return_tensors="pt")
             logits = model(**inputs.to(model.device), use_cache=False).logits
             found[batch] = logits.float().softmax(-1).cpu().numpy()
         return found
+
+    def _batches(self, lengths: dict[int, int]) -> Iterator[list[int]]:
+        """Also sets the attention that suits each."""
+        model = self._model
+        long = [index for index, n in lengths.items() if n >= _LONG_TOKENS]
+        if long and model.device.type == "cpu" and model.dtype == torch.bfloat16:
+            model.set_attn_implementation("eager")
+            yield from ([index] for index in long)
+            lengths = {index: n for index, n in lengths.items() if n < _LONG_TOKENS}
+            model.set_attn_implementation(self._usual_attention)
+        limit = _BATCH_TOKENS[model.device.type]
+        yield from batching.by_length(lengths, self._config.batch_size, limit)

@@ -16,6 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 import httpx
@@ -64,28 +65,29 @@ class Bench:
         prompt, reply = self.tokens(response)
         return abs(prompt + reply - PROMPT_TOKENS - REPLY_TOKENS) + abs(reply - REPLY_TOKENS) / 2
 
-    def fresh(self, count: int, short: bool) -> list[Response]:
-        responses = [next(self.unused) for _ in range(count)]
-        if not short:
+    def fresh(self, count: int, cut_to: int | None) -> list[Response]:
+        long_enough = (each for each in self.unused if self.tokens(each)[1] >= (cut_to or 0))
+        responses = list(islice(long_enough, count))
+        if not cut_to:
             return responses
-        cut = [self.encoder.tokens(each.text)[:SHORT_REPLY_TOKENS] for each in responses]
+        cut = [self.encoder.tokens(each.text)[:cut_to] for each in responses]
         texts = map(self.encoder.tokenizer.decode, cut)
         return [Response(each.prompt, text) for each, text in zip(responses, texts, strict=True)]
 
     def compare(
-        self, arms: dict[str, Arm], server: Endpoint | None = None, short: bool = False
+        self, arms: dict[str, Arm], server: Endpoint | None = None, cut_to: int | None = None
     ) -> None:
         """The arms take turns, so that a drift in the machine's speed falls on all alike."""
         for _ in range(self.args.repeats):
             for name, arm in arms.items():
-                self.measure(name, arm, self.fresh(self.args.responses, short), RULES, server)
+                self.measure(name, arm, self.fresh(self.args.responses, cut_to), RULES, server)
 
     def scale(
-        self, name: str, arm: Arm, server: Endpoint | None = None, short: bool = False
+        self, name: str, arm: Arm, server: Endpoint | None = None, cut_to: int | None = None
     ) -> None:
         count = self.args.responses
-        self.measure(f"{name}, 10x responses", arm, self.fresh(10 * count, short), RULES, server)
-        self.measure(f"{name}, 10x rules", arm, self.fresh(count, short), TENFOLD_RULES, server)
+        self.measure(f"{name}, 10x responses", arm, self.fresh(10 * count, cut_to), RULES, server)
+        self.measure(f"{name}, 10x rules", arm, self.fresh(count, cut_to), TENFOLD_RULES, server)
 
     def measure(
         self,
@@ -197,10 +199,11 @@ def run_in_process(bench: Bench) -> None:
 
 def run_entailment(bench: Bench) -> None:
     batched, pipeline = ours(model=ENTAILMENT_MODEL), zero_shot_pipeline(ENTAILMENT_MODEL)
-    bench.compare({"Entailment": batched, "Entailment, pipeline": pipeline})
+    # Its time follows the reply's length alone, so both arms get replies of one length.
+    bench.compare({"Entailment": batched, "Entailment, pipeline": pipeline}, cut_to=REPLY_TOKENS)
     short = {"Entailment, short replies": batched, "Entailment, short replies, pipeline": pipeline}
-    bench.compare(short, short=True)
-    bench.scale("Entailment, short replies", batched, short=True)
+    bench.compare(short, cut_to=SHORT_REPLY_TOKENS)
+    bench.scale("Entailment, short replies", batched, cut_to=SHORT_REPLY_TOKENS)
 
 
 def print_table(results: dict[str, list[dict[str, float]]]) -> None:
