@@ -3,7 +3,7 @@ format: 1
 
 intro: |
   The quickstart finds the preferences hidden in 320 model-written help-desk pairs, and trains a
-  small policy to follow them. On two cores with native bf16 it takes about 17 minutes and 5 GB of
+  small policy to follow them. On two cores with native bf16 it takes about 19 minutes and 5 GB of
   memory; without, about 30 minutes and 11 GB.
   The first run downloads 5.4 GB: the teacher SmolLM2-1.7B-Instruct (3.4 GB), the judge
   bart-large-mnli (1.6 GB), the policy SmolLM2-135M-Instruct (0.3 GB) and the reward model's base
