@@ -36,4 +36,6 @@ def warn(message: str) -> None:
 
 
 def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterator[T]:
-    yield from tqdm(items, desc=label, total=total, disable=total == 0 or not is_main_process())
+    hidden = total == 0 or not is_main_process()
+    pause = 0.1 if sys.stderr.isatty() else 10  # A log file keeps every redrawing.
+    yield from tqdm(items, desc=label, total=total, disable=hidden, mininterval=pause)

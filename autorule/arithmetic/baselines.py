@@ -74,12 +74,13 @@ def from_chat_model(source: Pretrained) -> Answerer:
 
     def answer(problems: Sequence[Problem]) -> list[str]:
         questions = [prompt.messages(problem=str(problem)) for problem in problems]
-        room = Sampling(max_tokens=max(len(each.answer) for each in problems) * 4 // 3 + 3)
+        longest = max(len(f"{each} = {each.answer}") for each in problems)
+        room = Sampling(max_tokens=longest * 4 // 3 + 3)  # Thousands may be separated.
         answers = [""] * len(problems)
         for index, reply in model.generate(questions, room):
             if reply.error:
                 raise AutoRuleError(f"{source.name} failed: {reply.error}. Name another reference.")
-            answers[index] = re.sub(r"[\s,]|\.$", "", reply.text)
+            answers[index] = re.sub(r"[\s,]|\.$", "", reply.text.rpartition("=")[2])
         return answers
 
     return answer

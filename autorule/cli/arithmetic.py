@@ -69,7 +69,7 @@ def solve(
 @app.command("eval")
 def evaluate(
     model: Model = None,
-    problems: Annotated[int, typer.Option(min=1, help="For each length.")] = 100,
+    problems: Annotated[int, typer.Option(min=1, help="For each length.")] = 50,
     reference: Annotated[
         str, options.flag("MODEL", "A chat model to compare with, or none.")
     ] = "HuggingFaceTB/SmolLM2-360M-Instruct",
