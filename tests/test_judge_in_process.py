@@ -1,3 +1,6 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import tiny
@@ -97,7 +100,57 @@ def test_the_entailment_judge_gives_the_probability_of_entailment(entailment_mod
     assert found.probabilities == pytest.approx(np.array(expected), abs=1e-4)
 
 
-def test_long_replies_in_bf16_take_another_path_to_the_same_verdicts(entailment_model):
+@pytest.fixture
+def four_cores():
+    before = torch.get_num_threads()
+    torch.set_num_threads(4)
+    yield
+    torch.set_num_threads(before)
+
+
+def on_each_entailment_pass(action):
+    def hook(module, _):
+        if type(module).__name__ == "BertForSequenceClassification":
+            action(module)
+
+    return torch.nn.modules.module.register_module_forward_pre_hook(hook)
+
+
+def cores_here_and_in_a_new_thread():
+    with ThreadPoolExecutor() as pool:
+        return torch.get_num_threads(), pool.submit(torch.get_num_threads).result()
+
+
+@pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="needs OpenMP")
+@pytest.mark.parametrize(("reply_count", "workers"), [(1, 1), (3, 2), (7, 4)])
+def test_entailment_batches_share_out_the_cores(entailment_model, four_cores, reply_count, workers):
+    replies = ["Open it. " * (1 + 2 * number % reply_count) for number in range(reply_count)]
+    all_started, passes = threading.Barrier(workers, timeout=60), []
+
+    def record(model):
+        passes.append((id(model), next(model.parameters()).data_ptr(), torch.get_num_threads()))
+        all_started.wait()
+
+    with on_each_entailment_pass(record):
+        _, found = judged(entailment_model, replies)
+
+    models, weights, cores = map(set, zip(*passes, strict=True))
+    assert (len(models), len(weights), cores) == (workers, 1, {4 // workers})
+    assert cores_here_and_in_a_new_thread() == (4, 4)
+    expected = [[entailment(entailment_model, reply, rule) for rule in RULES] for reply in replies]
+    assert found.probabilities == pytest.approx(np.array(expected), abs=1e-4)
+
+
+def test_a_failed_entailment_batch_is_raised_and_gives_the_cores_back(entailment_model, four_cores):
+    def fail(_):
+        raise MemoryError
+
+    with on_each_entailment_pass(fail), pytest.raises(MemoryError):
+        judged(entailment_model, REPLIES)
+    assert cores_here_and_in_a_new_thread() == (4, 4)
+
+
+def test_long_replies_in_bf16_take_another_path_to_the_same_verdicts(entailment_model, four_cores):
     replies = ["Hello.", " your" * 200, "Open the menu."]
     exact, quick = (judged(entailment_model, replies, dtype=d)[1] for d in ("float32", "bfloat16"))
     assert quick.probabilities == pytest.approx(exact.probabilities, abs=0.03)

@@ -3,7 +3,8 @@
 It reads the reply alone, so it cannot judge a rule about how the reply fits the question.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,12 +15,13 @@ from autorule.config import JudgeConfig
 from autorule.errors import UsageError
 from autorule.hardware import Hardware
 from autorule.judge.verdicts import Cell, Verdicts
+from autorule.judge.workers import Workers
 from autorule.models import Pretrained, context_length, for_inference
 from autorule.prompts import Prompt
 from autorule.rules import Rule
 
 # On a CPU, larger batches fall out of its caches and run slower.
-_BATCH_TOKENS = {"cpu": 1536, "mps": 8192, "cuda": 32768}
+_BATCH_TOKENS = {"cpu": 768, "mps": 8192, "cuda": 32768}
 # From this length, a CPU in bf16 is faster with plain attention, one row at a time.
 _LONG_TOKENS = 192
 _MIN_WINDOW = 8
@@ -47,6 +49,8 @@ class EntailmentJudge:
         self._prompt = Prompt("judge/entailment")
         self._encoder = ChatEncoder(source.tokenizer())
         self._model = for_inference(source.classifier(hardware.dtype), hardware)
+        self._workers = Workers(self._model)
+        self._is_cpu_bf16 = hardware.device == "cpu" and self._model.dtype == torch.bfloat16
         self._usual_attention = self._model.config._attn_implementation
         self._context = context_length(self._model.config, self._encoder.tokenizer)
 
@@ -88,27 +92,38 @@ class EntailmentJudge:
         )
         return premise["content"], hypothesis["content"]
 
-    @torch.inference_mode()
     def _probabilities(self, pairs: list[tuple[str, str]]) -> np.ndarray:
-        """Over all labels: a reply that lacks a quality is neutral to it, and must not pass."""
-        tokenizer, model = self._encoder.tokenizer, self._model
+        tokenizer = self._encoder.tokenizer
         encoded = [tokenizer(*p, truncation="only_first", max_length=self._context) for p in pairs]
-        lengths = {index: len(each.input_ids) for index, each in enumerate(encoded)}
-        found = np.empty((len(pairs), model.config.num_labels))
-        for batch in self._batches(lengths):
-            inputs = tokenizer.pad([encoded[index] for index in batch], return_tensors="pt")
-            logits = model(**inputs.to(model.device), use_cache=False).logits
-            found[batch] = logits.float().softmax(-1).cpu().numpy()
+        workers = self._workers.count(len(pairs))
+        batches = self._batches([len(each.input_ids) for each in encoded], workers)
+        inputs = [[encoded[index] for index in batch] for batch in batches]
+        found = np.empty((len(pairs), self._model.config.num_labels))
+        for batch, rows in zip(batches, self._workers.map(self._run, inputs, workers), strict=True):
+            found[batch] = rows
         return found
 
-    def _batches(self, lengths: dict[int, int]) -> Iterator[list[int]]:
-        """Also sets the attention that suits each."""
-        model = self._model
-        long = [index for index, n in lengths.items() if n >= _LONG_TOKENS]
-        if long and model.device.type == "cpu" and model.dtype == torch.bfloat16:
-            model.set_attn_implementation("eager")
-            yield from ([index] for index in long)
-            lengths = {index: n for index, n in lengths.items() if n < _LONG_TOKENS}
-            model.set_attn_implementation(self._usual_attention)
-        limit = _BATCH_TOKENS[model.device.type]
-        yield from batching.by_length(lengths, self._config.batch_size, limit)
+    def _batches(self, lengths: list[int], workers: int) -> list[list[int]]:
+        """Rows are dealt out like cards, and large batches go first, so workers end together."""
+        batches = [[index] for index, length in enumerate(lengths) if self._goes_alone(length)]
+        rest = sorted(
+            ((index, n) for index, n in enumerate(lengths) if not self._goes_alone(n)),
+            key=lambda row: row[1],
+        )
+        limit = _BATCH_TOKENS[self._model.device.type]
+        for worker in range(workers):
+            share = dict(rest[worker::workers])
+            batches += batching.by_length(share, self._config.batch_size, limit)
+        return sorted(batches, key=lambda batch: -len(batch) * lengths[batch[0]])
+
+    def _goes_alone(self, length: int) -> bool:
+        return self._is_cpu_bf16 and length >= _LONG_TOKENS
+
+    @torch.inference_mode()
+    def _run(self, model: Any, rows: list[Any]) -> np.ndarray:
+        """Over all labels: a reply that lacks a quality is neutral to it, and must not pass."""
+        attention = "eager" if self._goes_alone(len(rows[0].input_ids)) else self._usual_attention
+        if model.config._attn_implementation != attention:
+            model.set_attn_implementation(attention)
+        inputs = self._encoder.tokenizer.pad(rows, return_tensors="pt").to(model.device)
+        return model(**inputs, use_cache=False).logits.float().softmax(-1).cpu().numpy()
