@@ -137,12 +137,26 @@ def test_two_commands_cannot_write_one_run(autorule, serve):
     assert "Another command is writing to run" in result.err
 
 
-def test_serve_judge_starts_vllm_on_loopback(chat_model):
+def stand_in_for_vllm(variable):
     stand_in = Path("vllm/entrypoints/openai/api_server.py")
     stand_in.parent.mkdir(parents=True)
     stand_in.write_text(
-        "import json, os, sys; print(json.dumps([sys.argv, os.environ['VLLM_API_KEY']]))"
+        f"import json, os, sys; print(json.dumps([sys.argv, os.getenv({variable!r})]))"
     )
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"), [({}, "0"), ({"VLLM_CPU_OMP_THREADS_BIND": "0-1"}, None)]
+)
+def test_vllm_on_a_cpu_gets_a_separate_worker_only_to_bind_it(chat_model, environment, expected):
+    stand_in_for_vllm("VLLM_ENABLE_V1_MULTIPROCESSING")
+    command = ["serve", "judge", "--judge", chat_model, *sets(device="cpu")]
+    _, value = json.loads(python("-m", "autorule", *command, **environment).stdout)
+    assert value == expected
+
+
+def test_serve_judge_starts_vllm_on_loopback(chat_model):
+    stand_in_for_vllm("VLLM_API_KEY")
     command = [
         "serve",
         "judge",

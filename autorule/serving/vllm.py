@@ -107,6 +107,10 @@ def _environment(on_gpu: bool) -> dict[str, str]:
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
             "OMP_NUM_THREADS": str(os.cpu_count()),
         }
+        # Apart from its worker, the engine polls on a core that the worker needs. Only binding
+        # threads to cores calls for that.
+        if os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind":
+            defaults["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         if sys.platform == "linux":
             defaults["GLOO_SOCKET_IFNAME"] = "lo"
     return defaults | dict(os.environ)
