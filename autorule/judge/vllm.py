@@ -23,10 +23,11 @@ _USUAL_BLOCK, _LARGEST_PADDED_BLOCK = 16, 128
 
 def prefix_cache_counters(endpoint: Endpoint) -> tuple[int, int]:
     """Prompt tokens that the servers have been sent so far, and those that their cache held."""
-    sent, cached = (
-        _samples(endpoint, f"prefix_cache_{name}_total") for name in ("queries", "hits")
-    )
-    return int(sum(s.value for s in sent)), int(sum(s.value for s in cached))
+    return counter(endpoint, "prefix_cache_queries"), counter(endpoint, "prefix_cache_hits")
+
+
+def counter(endpoint: Endpoint, name: str) -> int:
+    return int(sum(sample.value for sample in _samples(endpoint, f"{name}_total")))
 
 
 def _samples(endpoint: Endpoint, name: str) -> list[Any]:

@@ -37,7 +37,7 @@ def one_prompt_per_rule(model: Any, tokenizer: Any) -> Arm:
     return arm
 
 
-def zero_shot_pipeline(model: str) -> Arm:
+def zero_shot_pipeline(model: str, batch_size: int | None = None) -> Arm:
     hardware = Config().hardware()
     classify = transformers.pipeline(
         "zero-shot-classification", model, dtype=hardware.dtype, device=hardware.torch_device
@@ -45,8 +45,9 @@ def zero_shot_pipeline(model: str) -> Arm:
 
     def arm(responses: Sequence[Response], rules: Sequence[Rule]) -> None:
         premises = [f'The reply says: "{response.text}"' for response in responses]
+        labels = [rule.text for rule in rules]
         classify(
-            premises, [rule.text for rule in rules], hypothesis_template="{}", multi_label=True
+            premises, labels, hypothesis_template="{}", multi_label=True, batch_size=batch_size
         )
 
     classify("A warm-up.", ["warm"])

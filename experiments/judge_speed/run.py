@@ -29,7 +29,7 @@ from autorule.config import Config, DataConfig
 from autorule.data import load_splits
 from autorule.judge import open_judge
 from autorule.judge.question import QuestionTokenizer
-from autorule.judge.vllm import prefix_cache_counters
+from autorule.judge.vllm import counter, prefix_cache_counters
 from autorule.llm import Endpoint
 from autorule.models import Pretrained, release_memory
 
@@ -68,6 +68,8 @@ class Bench:
     def fresh(self, count: int, cut_to: int | None) -> list[Response]:
         long_enough = (each for each in self.unused if self.tokens(each)[1] >= (cut_to or 0))
         responses = list(islice(long_enough, count))
+        if len(responses) < count:
+            raise SystemExit("Too few conversations are left. Lower --responses or --repeats.")
         if not cut_to:
             return responses
         cut = [self.encoder.tokens(each.text)[:cut_to] for each in responses]
@@ -97,7 +99,7 @@ class Bench:
         rules: Sequence[Rule],
         server: Endpoint | None,
     ) -> None:
-        before = prefix_cache_counters(server) if server else None
+        before = token_counters(server) if server else {}
         with peak_memory() as peak:
             start = time.perf_counter()
             own_clock = arm(responses, rules)
@@ -108,9 +110,8 @@ class Bench:
             "reply_tokens": sum(self.tokens(each)[1] for each in responses),
             "peak_gb": round(peak[0] / 1e9, 2),
         }
-        if server and before:
-            sent, cached = prefix_cache_counters(server)
-            result["tokens_computed"] = (sent - before[0]) - (cached - before[1])
+        if server:
+            result |= {key: now - before[key] for key, now in token_counters(server).items()}
             result["floor"] = self.floor(responses, rules)
         self.results.setdefault(name, []).append(result)
         print(name, result, file=sys.stderr, flush=True)
@@ -120,6 +121,12 @@ class Bench:
         tokenize = QuestionTokenizer(Config().judge, self.encoder.tokenizer, 8192, block_size=1)
         questions = [tokenize(response, rules) for response in responses]
         return sum(len(each.prefix) + sum(map(len, each.branches)) for each in questions)
+
+
+def token_counters(server: Endpoint) -> dict[str, int]:
+    sent, cached = prefix_cache_counters(server)
+    written = counter(server, "generation_tokens")
+    return {"tokens_computed": sent - cached, "tokens_written": written}
 
 
 @contextmanager
@@ -140,7 +147,9 @@ def peak_memory() -> Iterator[list[int]]:
 
 def ours(**settings: object) -> Arm:
     """Opening the judge runs its start-up check, which also warms it up."""
-    judge = open_judge(Config.load(None, {"judge": {"cache": False, **settings}}), RULES)
+    # A hesitant verdict costs as much as a sure one, so it must not end the run.
+    settings = {"cache": False, "min_label_mass": 0, **settings}
+    judge = open_judge(Config.load(None, {"judge": settings}), RULES)
 
     def arm(responses: Sequence[Response], rules: Sequence[Rule]) -> None:
         if failures := judge.judge(responses, rules).failures:
@@ -201,21 +210,26 @@ def run_entailment(bench: Bench) -> None:
     batched, pipeline = ours(model=ENTAILMENT_MODEL), zero_shot_pipeline(ENTAILMENT_MODEL)
     # Its time follows the reply's length alone, so both arms get replies of one length.
     bench.compare({"Entailment": batched, "Entailment, pipeline": pipeline}, cut_to=REPLY_TOKENS)
-    short = {"Entailment, short replies": batched, "Entailment, short replies, pipeline": pipeline}
+    short = {
+        "Entailment, short replies": batched,
+        "Entailment, short replies, pipeline": pipeline,
+        "Entailment, short replies, batched pipeline": zero_shot_pipeline(
+            ENTAILMENT_MODEL, batch_size=len(RULES)
+        ),
+    }
     bench.compare(short, cut_to=SHORT_REPLY_TOKENS)
     bench.scale("Entailment, short replies", batched, cut_to=SHORT_REPLY_TOKENS)
 
 
 def print_table(results: dict[str, list[dict[str, float]]]) -> None:
-    print(
-        "| Arm | Seconds: mean (range) | Tokens computed | Floor | Peak GB |\n|---|---|---|---|---|"
-    )
+    print("| Arm | Seconds: mean (range) | Tokens computed | Written | Floor | Peak GB |")
+    print("|---|---|---|---|---|---|")
     for name, repeats in results.items():
         seconds = [each["seconds"] for each in repeats]
         spread = f" ({min(seconds):.1f} to {max(seconds):.1f})" if len(repeats) > 1 else ""
         tokens = [
             f"{statistics.mean(each[key] for each in repeats):,.0f}" if key in repeats[0] else ""
-            for key in ("tokens_computed", "floor")
+            for key in ("tokens_computed", "tokens_written", "floor")
         ]
         peak = max(each["peak_gb"] for each in repeats)
         cells = [name, f"{statistics.mean(seconds):.1f}{spread}", *tokens, f"{peak:.1f}"]
@@ -228,7 +242,7 @@ def main() -> None:
     parser.add_argument("--dataset", default="ultrafeedback")
     parser.add_argument("--vllm-python", default=".venv-vllm/bin/python")
     parser.add_argument("--port", type=int, default=8021)
-    parser.add_argument("--responses", type=int, default=1, help="in each measurement")
+    parser.add_argument("--responses", type=int, default=3, help="in each measurement")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=groups, default=list(groups))
     parser.add_argument("--work-dir", type=Path, default=Path("runs/judge_speed"))
