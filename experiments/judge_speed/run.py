@@ -197,6 +197,14 @@ def run_vllm(bench: Bench) -> None:
         bench.scale("vLLM", fast, server)
 
 
+def run_autochecklist(bench: Bench) -> None:
+    """These two alone, for more repeats: AutoChecklist's time varies widely by conversation."""
+    with vllm_server(bench.args.vllm_python, bench.args.port) as url:
+        server = Endpoint(Config.load(None, {"judge.url": url}).judge, "judge")
+        theirs = autochecklist(url, CHAT_MODEL, bench.args.work_dir)
+        bench.compare({"vLLM, again": ours(url=url), "vLLM, AutoChecklist, again": theirs}, server)
+
+
 def run_in_process(bench: Bench) -> None:
     packed, source = ours(model=CHAT_MODEL), Pretrained(CHAT_MODEL)
     hardware = Config().hardware()
@@ -237,14 +245,15 @@ def print_table(results: dict[str, list[dict[str, float]]]) -> None:
 
 
 def main() -> None:
-    groups = {"vllm": run_vllm, "in-process": run_in_process, "entailment": run_entailment}
+    usual = {"vllm": run_vllm, "in-process": run_in_process, "entailment": run_entailment}
+    groups = {**usual, "autochecklist": run_autochecklist}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--dataset", default="ultrafeedback")
     parser.add_argument("--vllm-python", default=".venv-vllm/bin/python")
     parser.add_argument("--port", type=int, default=8021)
     parser.add_argument("--responses", type=int, default=3, help="in each measurement")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=groups, default=list(groups))
+    parser.add_argument("--only", nargs="+", choices=groups, default=list(usual))
     parser.add_argument("--work-dir", type=Path, default=Path("runs/judge_speed"))
     args = parser.parse_args()
 
