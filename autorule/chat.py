@@ -1,8 +1,9 @@
 """Chat messages, and their safe way into a tokenizer."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypedDict, TypeVar
 
 from jinja2 import TemplateError
@@ -12,11 +13,13 @@ from autorule.errors import UsageError
 S = TypeVar("S", str, list[int])
 
 CUT_MARK = " [...] "
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 # For endpoints, whose tokenizer is unknown: the shapes that control tokens take in open models.
 COMMON_CONTROL_TOKENS = re.compile(
     r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|</?s>|<(?:start|end)_of_turn>|\[/?INST\]"
 )
+_UNQUOTED_CLOSE = re.compile(rf"(?<![`'\"]){THINK_CLOSE}|{THINK_CLOSE}(?![`'\"])")
 
 
 class Message(TypedDict):
@@ -34,6 +37,35 @@ class Response:
     @property
     def messages(self) -> list[Message]:
         return [*self.prompt, {"role": "assistant", "content": self.text}]
+
+    def without_thinking(self) -> "Response":
+        """What the user would see. A think block that never closes leaves no answer."""
+        _, answer = split_thinking(self.text)
+        return replace(self, text=answer) if answer != self.text.strip() else self
+
+
+def as_scored(responses: Iterable[Response], include_thinking: bool) -> list[Response]:
+    return [each if include_thinking else each.without_thinking() for each in responses]
+
+
+def split_thinking(output: str) -> tuple[str, str]:
+    """The thinking and the answer. The opening tag may have been in the prompt.
+
+    Tags that an answer merely mentions, as a pair or in quotes, are part of it.
+    """
+    output = output.strip()
+    is_opened = output.startswith(THINK_OPEN)
+    thinking, *answer = _UNQUOTED_CLOSE.split(output.removeprefix(THINK_OPEN), maxsplit=1)
+    if is_opened and not answer:
+        thinking, _, rest = thinking.partition(THINK_CLOSE)
+        return thinking.strip(), rest.strip()
+    if is_opened or (answer and THINK_OPEN not in thinking):
+        return thinking.strip(), answer[0].strip()
+    return "", output
+
+
+def join_thinking(thinking: str, answer: str) -> str:
+    return f"{THINK_OPEN}{thinking}{THINK_CLOSE}{answer}" if thinking else answer
 
 
 def defuse(text: str, control_tokens: re.Pattern[str]) -> str:
@@ -85,6 +117,24 @@ class ChatEncoder:
                 f"The chat template of {self.tokenizer.name_or_path} refused a conversation "
                 f"({error}). Change the data's roles to fit, or choose another model."
             ) from None
+
+    def with_think_tags(self, response: Response, tokens: Sequence[int]) -> Response:
+        """A rollout as the policy wrote it. A trainer's text can lack the tags: they may be special
+        tokens, or the template may open the block, so that a reply cut inside it has none."""
+        text = self.tokenizer.decode(tokens)
+        if self._opens_thinking:
+            text = THINK_OPEN + text
+        if not text.lstrip().startswith(THINK_OPEN):
+            return response
+        tags = (THINK_OPEN, THINK_CLOSE)
+        return replace(
+            response, text=self._control_tokens.sub(lambda t: t[0] * (t[0] in tags), text)
+        )
+
+    @cached_property
+    def _opens_thinking(self) -> bool:
+        prompt = self.render([{"role": "user", "content": "Hi"}], for_reply=True)
+        return prompt.rstrip().endswith(THINK_OPEN)
 
     def tokens(self, text: str) -> list[int]:
         """Adds no start token: a chat template has already written the ones it wants."""

@@ -3,13 +3,15 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 from pydantic import (
     AfterValidator,
     Field,
+    JsonValue,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -25,18 +27,33 @@ from autorule.yamls import parse_yaml
 
 FORMAT = 1
 
+CPU_JUDGE = "facebook/bart-large-mnli"
+CPU_EVALUATOR = "cross-encoder/ms-marco-MiniLM-L6-v2"
+MODEL_ROLES = ("teacher", "judge", "second_judge", "policy", "reward_model", "evaluator")
+
 
 def _base_url(url: str) -> str:
+    """Providers also show the whole address of a call, so that is taken too."""
     parts = urlsplit(url)
-    if parts.username or parts.password or parts.query:
+    if parts.username or parts.password or parse_qs(parts.query, True).keys() - {"api-version"}:
         raise ValueError("keep secrets out of the URL; name their variable in api_key_env.")
-    is_http = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    if not is_http or not parts.path.rstrip("/").endswith("/v1"):
-        raise ValueError("give a base URL ending in /v1, such as http://127.0.0.1:8011/v1.")
-    return url.rstrip("/")
+    path = parts.path.rstrip("/").removesuffix("/chat/completions")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or not path:
+        raise ValueError(
+            "give the API's base URL with its path, usually ending in /v1, "
+            "such as http://127.0.0.1:8011/v1."
+        )
+    return parts._replace(path=path, fragment="").geturl()
+
+
+def _extra_body(body: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    for key in body.keys() & {"model", "messages", "prompt", "input", "stream"}:
+        raise ValueError(f"{key!r} is set by AutoRule. Remove it.")
+    return body
 
 
 BaseUrl = Annotated[str, AfterValidator(_base_url)]
+ExtraBody = Annotated[dict[str, JsonValue], AfterValidator(_extra_body)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Temperature = Annotated[float, Field(ge=0)]
 
@@ -93,6 +110,7 @@ class ServedModelConfig(ModelConfig):
     deadline: PositiveFloat | None = None
     retries: NonNegativeInt = 4
     batch_size: PositiveInt = 32
+    extra_body: ExtraBody = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -126,15 +144,23 @@ class ServedModelConfig(ModelConfig):
             raise UsageError(f"The key in {self.api_key_env} has odd characters. Copy it again.")
         return key
 
-    def outcome_settings(self) -> dict[str, Any]:
+    def outcome_settings(self, *free: str) -> dict[str, Any]:
         """What can change the model's answers, besides its identity. Transport cannot."""
-        return self.changed(*ServedModelConfig.model_fields)
+        return self.changed(*ServedModelConfig.model_fields.keys() - {"extra_body"}, *free)
 
 
 class TeacherConfig(ServedModelConfig):
-    prompts: Literal["auto", "reasoning", "small"] = "auto"
+    prompts: Literal["auto", "reasoning", "paper", "small"] = "auto"
     temperature: Temperature | None = None
     max_tokens: PositiveInt | None = None
+    thinking_tokens: PositiveInt | None = None
+    int8: bool | None = None
+
+    @model_validator(mode="after")
+    def _leaves_room_to_answer(self) -> Self:
+        if self.max_tokens and self.max_tokens <= (self.thinking_tokens or 0):
+            raise ValueError("max_tokens counts the thinking too. Set it above thinking_tokens.")
+        return self
 
 
 class JudgeConfig(ServedModelConfig):
@@ -148,9 +174,11 @@ class JudgeConfig(ServedModelConfig):
     cache: bool = True
     cache_dir: str | None = None
     startup_check: bool = True
+    thinking_tokens: PositiveInt | None = None
+    int8: bool = False
 
-    def outcome_settings(self) -> dict[str, Any]:
-        return self.changed(*ServedModelConfig.model_fields, "cache", "cache_dir", "startup_check")
+    def outcome_settings(self, *free: str) -> dict[str, Any]:
+        return super().outcome_settings("cache", "cache_dir", "startup_check", *free)
 
 
 class RewardModelConfig(ServedModelConfig):
@@ -173,6 +201,7 @@ class ExtractConfig(Schema):
     min_support: PositiveInt | None = None
     merge_batch: Annotated[int, Field(ge=2)] = 100
     max_failed: Share = 0.5
+    embedder: str | None = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class SelectConfig(Schema):
@@ -197,6 +226,7 @@ class RewardConfig(Schema):
     beta: float = -7.5
     floor: Share | None = None
     max_missing: Share = 0.25
+    include_thinking: bool = False
 
 
 class LoraConfig(Schema):
@@ -257,6 +287,7 @@ class EvalConfig(Schema):
     max_tokens: PositiveInt = 1024
     batch_size: PositiveInt = 32
     api_key_env: str | None = None
+    extra_body: ExtraBody = Field(default_factory=dict)
     difficulty: str | None = None
 
 
@@ -294,22 +325,11 @@ class Config(Schema):
         for_gpu: bool = False,
     ) -> "Config":
         """Read a config by path or bundled name. `overrides` maps dotted keys to values."""
-        where = str(file or "settings")
-        values = {} if file is None else _read(resources.resolve(file, "pipelines"))
-        by_hardware = {key: values.pop(key) for key in list(values) if key in ("on_cpu", "on_gpu")}
-        changes = [_nest(key, value) for key, value in (overrides or {}).items()]
-        if by_hardware:
-            device = _merge(values, *changes).get("device", "auto")
-            on_gpu = for_gpu or cls.parse({"device": device}, where).hardware().device == "cuda"
-            section = "on_gpu" if on_gpu else "on_cpu"
-            if not isinstance(overlay := by_hardware.get(section) or {}, dict):
-                raise UsageError(f"{where}: {section} must be a mapping of settings.")
-            values = _merge(values, overlay)
-        return cls.parse(_merge(values, *changes), where)
+        values = read_settings(file, overrides or {}, for_gpu)
+        return cls.parse(overlay(values, nested(overrides or {})), str(file or "settings"))
 
     def with_values(self, overrides: Mapping[str, Any]) -> "Config":
-        changes = [_nest(key, value) for key, value in overrides.items()]
-        return self.parse(_merge(self.model_dump(), *changes), "settings")
+        return self.parse(overlay(self.model_dump(), nested(overrides)), "settings")
 
     def hardware(self) -> hardware.Hardware:
         return hardware.detect(self.device, self.dtype)
@@ -324,6 +344,61 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
             raise UsageError(f"--set takes key=value, as in reward.alpha=5, not {assignment!r}.")
         overrides[key.strip()] = parse_yaml(value, f"--set {key}")
     return overrides
+
+
+def read_settings(
+    file: str | Path | None, overrides: Mapping[str, Any], for_gpu: bool = False
+) -> dict[str, Any]:
+    """What a file sets on this hardware. `overrides` are read only for the device."""
+    values = {} if file is None else _read(resources.resolve(file, "pipelines"))
+    by_hardware = {key: values.pop(key) for key in list(values) if key in ("on_cpu", "on_gpu")}
+    if not by_hardware:
+        return values
+    device = overrides.get("device", values.get("device", "auto"))
+    on_gpu = for_gpu or Config.parse({"device": device}, str(file)).hardware().device == "cuda"
+    section = "on_gpu" if on_gpu else "on_cpu"
+    if not isinstance(chosen := by_hardware.get(section) or {}, dict):
+        raise UsageError(f"{file}: {section} must be a mapping of settings.")
+    return overlay(values, chosen)
+
+
+def nested(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    return merged({}, *(_nest(key, value) for key, value in overrides.items()))
+
+
+def overlay(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
+    """`layer` over `base`, less what `base` said about a model or server that is replaced."""
+    base = dict(base)
+    for role in MODEL_ROLES:
+        if isinstance(old := base.get(role), dict) and isinstance(new := layer.get(role), dict):
+            stale = _outdated(role, old, new)
+            base[role] = {key: value for key, value in old.items() if key not in stale}
+    return merged(base, layer)
+
+
+def _outdated(role: str, old: dict[str, Any], new: dict[str, Any]) -> set[str]:
+    changed = {key for key in ("model", "url") if key in new and new[key] != old.get(key)}
+    if role in ("judge", "second_judge", "evaluator"):  # No chat server has a classifier.
+        if new.get("url") and _is_known_classifier(old.get("model")):
+            changed.add("model")
+        elif old.get("url") and _is_known_classifier(new.get("model")):
+            changed.add("url")
+    belongings = {"model": ("model", "revision"), "url": ("url", "replicas")}
+    return {key for part in changed if old.get(part) for key in belongings[part]}
+
+
+def _is_known_classifier(name: Any) -> bool:
+    """By what is on this machine, since a served model's name means nothing to the Hub."""
+    if not isinstance(name, str) or name in (CPU_JUDGE, CPU_EVALUATOR):
+        return isinstance(name, str)
+
+    from huggingface_hub import try_to_load_from_cache
+
+    file: Any = Path(name).expanduser() / "config.json"
+    if not file.is_file():
+        with suppress(ValueError):  # It is no Hub id either.
+            file = try_to_load_from_cache(name, "config.json")
+    return os.path.isfile(str(file)) and "ForSequenceClassification" in read_text(Path(file))
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -341,10 +416,10 @@ def _nest(dotted_key: str, value: Any) -> dict[str, Any]:
     return {key: str(value) if isinstance(value, Path) else value}
 
 
-def _merge(base: dict[str, Any], *layers: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
+def merged(base: dict[str, Any], *layers: dict[str, Any]) -> dict[str, Any]:
+    result = dict(base)
     for layer in layers:
         for key, value in layer.items():
-            nested = isinstance(value, dict) and isinstance(merged.get(key), dict)
-            merged[key] = _merge(merged[key], value) if nested else value
-    return merged
+            both_nest = isinstance(value, dict) and isinstance(result.get(key), dict)
+            result[key] = merged(result[key], value) if both_nest else value
+    return result

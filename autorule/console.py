@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
@@ -35,7 +35,11 @@ def warn(message: str) -> None:
     say(f"Warning: {message}")
 
 
-def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterator[T]:
+def progress_bar(label: str, total: int | None, items: Iterable[Any] | None = None) -> Any:
     hidden = total == 0 or not is_main_process()
     pause = 0.1 if sys.stderr.isatty() else 10  # A log file keeps every redrawing.
-    yield from tqdm(items, desc=label, total=total, disable=hidden, mininterval=pause)
+    return tqdm(items, label, total, disable=hidden, mininterval=pause, miniters=0, smoothing=0)
+
+
+def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterator[T]:
+    yield from progress_bar(label, total, items)

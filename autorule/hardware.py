@@ -1,7 +1,7 @@
 """Choose the device and dtype. torch is imported on first use, to keep light commands quick."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from autorule.errors import UsageError
@@ -14,14 +14,19 @@ Dtype = Literal["bfloat16", "float32"]
 class Hardware:
     device: Device
     dtype: Dtype
+    int8: bool = False  # For the linear layers of a model that is not trained.
 
     @property
     def torch_device(self) -> str:
         """This process's own GPU, where a launcher started one process for each."""
         return f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if self.device == "cuda" else self.device
 
+    def with_int8(self, wanted: bool) -> "Hardware":
+        """A GPU has no use for it, so one config can serve both."""
+        return replace(self, int8=wanted and self.device == "cpu" and _has_int8_kernels())
+
     def __str__(self) -> str:
-        return f"{self.device} in {self.dtype}"
+        return f"{self.device} in {'int8' if self.int8 else self.dtype}"
 
 
 def detect(device: str = "auto", dtype: str = "auto") -> Hardware:
@@ -44,6 +49,12 @@ def keep_to_one_gpu() -> None:
     if "WORLD_SIZE" not in os.environ:
         first, *_ = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")
         os.environ["CUDA_VISIBLE_DEVICES"] = first
+
+
+def _has_int8_kernels() -> bool:
+    import torch
+
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def _has_native_bfloat16(device: Device) -> bool:

@@ -4,7 +4,7 @@ import gc
 import hashlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -15,6 +15,7 @@ from autorule.config import ModelConfig
 from autorule.errors import AutoRuleError, UsageError, first_line
 from autorule.files import read_json
 from autorule.hardware import Hardware
+from autorule.run import Run, StageFolder
 
 _SAMPLED_BLOCKS, _BLOCK_BYTES = 256, 65536
 
@@ -43,7 +44,7 @@ class Pretrained:
     def location(self) -> str:
         """What `from_pretrained` takes."""
         folder = Path(self.name).expanduser()
-        return str(folder) if folder.is_dir() else self.name
+        return os.path.abspath(folder) if folder.is_dir() else self.name
 
     @property
     def adapter(self) -> dict[str, Any] | None:
@@ -55,8 +56,15 @@ class Pretrained:
     @property
     def base(self) -> "Pretrained":
         """What an adapter was trained on. A whole model is its own base."""
-        adapter = self.adapter
-        return Pretrained(adapter["base_model_name_or_path"]) if adapter else self
+        if not (adapter := self.adapter):
+            return self
+        # In a run that has moved, the stored path is stale, but the stage's record knows the base.
+        for stage in Path(self.location).parents[:2]:
+            beside = Pretrained(str(Run(stage.parent).stage("sft").model))
+            trained_on = StageFolder(stage).recorded().get("models", {}).values()
+            if trained_on and Path(beside.name).is_dir() and beside.identity in trained_on:
+                return beside
+        return Pretrained(adapter["base_model_name_or_path"])
 
     def config(self) -> Any:
         from transformers import AutoConfig
@@ -89,6 +97,11 @@ class Pretrained:
         loader = AutoModelForSequenceClassification
         return self._merged(self.base._from_pretrained(loader, dtype=dtype, **options))
 
+    def encoder(self) -> Any:
+        from transformers import AutoModel
+
+        return self._from_pretrained(AutoModel, dtype="float32")
+
     def _merged(self, base: Any) -> Any:
         if not self.adapter:
             return base
@@ -113,8 +126,15 @@ def is_classifier(config: Any) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
-def for_inference(model: Any, hardware: Hardware) -> Any:
-    return model.to(hardware.torch_device).eval()
+def load_for_inference(load: Callable[[str], Any], hardware: Hardware) -> Any:
+    """`load` gives the model in a dtype."""
+    with outside_sharding():
+        if not hardware.int8:
+            return load(hardware.dtype).to(hardware.torch_device).eval()
+
+        from autorule.int8 import quantize
+
+        return quantize(load("auto"), hardware.dtype).eval()
 
 
 @contextmanager

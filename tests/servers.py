@@ -24,12 +24,13 @@ class Server:
 
     def __init__(self, script, card, metrics, port=0):
         self.script, self.requests, self.authorizations = script, [], []
+        self.listing, self.paths, self.headers = {"data": [card]}, [], []
         owner = self
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
-                if self.path == "/v1/models":
-                    self.send({"data": [card]})
+                if self.path.partition("?")[0].endswith("/models"):
+                    self.send(owner.listing)
                 elif self.path == "/health":
                     self.send(b"")
                 else:
@@ -39,6 +40,8 @@ class Server:
                 body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
                 owner.requests.append(body)
                 owner.authorizations.append(self.headers["Authorization"])
+                owner.paths.append(self.path)
+                owner.headers.append(self.headers)
                 self.send(owner.script(body))
 
             def send(self, answer):
@@ -99,6 +102,8 @@ def between(text, tag):
 
 def step_of(body):
     text = last_message(body)
+    if "contradict each other" in text:
+        return "contradict"
     return "extract" if "<analysis>" in text else "merge" if "<rules>" in text else "reason"
 
 
@@ -123,6 +128,8 @@ def reasoning_teacher(body):
         variant = int(re.search(r"\d+", analysis)[0]) % 2
         found = [wordings[variant] for word, wordings in QUALITIES.items() if word in analysis]
         return chat_reply(f"Here they are:\n```json\n{json.dumps(found)}\n```")
+    if step == "contradict":
+        return chat_reply("[]")
     groups = {}
     for number, rule in re.findall(r"(\d+)\. (.*)", between(text, "rules")):
         verb = rule.split()[2].strip(".")

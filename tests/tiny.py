@@ -4,6 +4,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import (
     AutoConfig,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     PreTrainedTokenizerFast,
@@ -106,5 +107,17 @@ def save_parrot(folder, answer):
         ).backward()
         optimiser.step()
         optimiser.zero_grad()
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def save_embedder(folder, synonyms):
+    """An encoder to which the words in each list of `synonyms` mean the same."""
+    tokenizer = pair_tokenizer()
+    model = AutoModel.from_pretrained(save(folder, tokenizer, "bert", classifier=True))
+    table = model.get_input_embeddings().weight.data
+    for words in synonyms:
+        ids = [tokenizer(f" {word}", add_special_tokens=False).input_ids[-1] for word in words]
+        table[ids] = 100 * table[ids[0]]
     model.save_pretrained(folder)
     return str(folder)

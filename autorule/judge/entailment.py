@@ -16,7 +16,7 @@ from autorule.errors import UsageError
 from autorule.hardware import Hardware
 from autorule.judge.verdicts import Cell, Verdicts
 from autorule.judge.workers import Workers
-from autorule.models import Pretrained, context_length, for_inference
+from autorule.models import Pretrained, context_length, load_for_inference
 from autorule.prompts import Prompt
 from autorule.rules import Rule
 
@@ -48,7 +48,7 @@ class EntailmentJudge:
         self._config = config
         self._prompt = Prompt("judge/entailment")
         self._encoder = ChatEncoder(source.tokenizer())
-        self._model = for_inference(source.classifier(hardware.dtype), hardware)
+        self._model = load_for_inference(source.classifier, hardware)
         self._workers = Workers(self._model)
         self._is_cpu_bf16 = hardware.device == "cpu" and self._model.dtype == torch.bfloat16
         self._usual_attention = self._model.config._attn_implementation

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from autorule.config import Config
+from autorule.config import CPU_JUDGE, Config
 from autorule.console import say, warn
 from autorule.files import digest
 from autorule.judge.cache import VerdictCache
@@ -13,12 +13,11 @@ from autorule.judge.startup import check_judge
 from autorule.judge.verdicts import Judge
 from autorule.judge.vllm import VllmJudge
 from autorule.llm import Endpoint
-from autorule.models import Pretrained, for_inference, is_classifier, outside_sharding
+from autorule.models import Pretrained, is_classifier, load_for_inference
 from autorule.prompts import Prompt
 from autorule.rules import Rule
 
 GPU_JUDGE = "Qwen/Qwen3-4B-Instruct-2507"
-CPU_JUDGE = "facebook/bart-large-mnli"
 
 
 def open_judge(config: Config, rules: Sequence[Rule]) -> RuleJudge:
@@ -64,7 +63,7 @@ def local_source(config: Config, for_gpu: bool = False) -> Pretrained:
 
 
 def _served(endpoint: Endpoint, config: Config) -> tuple[Judge, list[Any]]:
-    if not endpoint.is_vllm:
+    if not endpoint.is_vllm or config.judge.thinking_tokens:
         return ChatJudge(endpoint, config.judge), [endpoint.identity]
     judge, card = VllmJudge(endpoint, config.judge), endpoint.card
     return judge, [endpoint.identity, card.get("root"), card.get("max_model_len"), judge.block_size]
@@ -74,11 +73,10 @@ def _in_process(config: Config) -> tuple[Judge, list[Any]]:
     from autorule.judge.causal import CausalJudge
     from autorule.judge.entailment import EntailmentJudge
 
-    source, hardware = local_source(config), config.hardware()
-    details = [source.identity, hardware.dtype]
-    with outside_sharding():
-        if is_classifier(source.config()):
-            return EntailmentJudge(source, config.judge, hardware), details
-        tokenizer = source.chat_tokenizer("judge")
-        model = for_inference(source.causal_model(hardware.dtype), hardware)
+    source, hardware = local_source(config), config.hardware().with_int8(config.judge.int8)
+    details = [source.identity, "int8" if hardware.int8 else hardware.dtype]
+    if is_classifier(source.config()):
+        return EntailmentJudge(source, config.judge, hardware), details
+    tokenizer = source.chat_tokenizer("judge")
+    model = load_for_inference(source.causal_model, hardware)
     return CausalJudge(model, tokenizer, config.judge), details

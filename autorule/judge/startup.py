@@ -59,7 +59,8 @@ def check_judge(judge: Judge, vllm: Endpoint | None) -> StartupReport:
         raise AutoRuleError(
             f"The judge gave no verdict on {failures.total()} of {_TRUTH.size} known cases: "
             f"{failures.most_common(1)[0][0]}\n"
-            "Use an instruction-tuned model that answers at once, with its own chat template."
+            "Use an instruction-tuned model that answers at once, with its own chat template. "
+            "For a served model that must think first, set judge.thinking_tokens."
         )
     found = verdicts.probabilities
     return StartupReport(

@@ -15,7 +15,9 @@ _PREFIX, _PADDING = -1, -2
 
 # These take positions and the mask from their caller and mix tokens in no other way. Recurrent
 # layers, ALiBi or a sliding window would let branches see each other or lose the prefix.
-_PLAIN_ATTENTION = {"gpt2", "granite", "llama", "mistral", "olmo2", "qwen2", "qwen3", "qwen3_moe"}
+_PLAIN_ATTENTION = {
+    "gpt2", "granite", "llama", "mistral", "olmo2", "qwen2", "qwen3", "qwen3_moe", "smollm3",
+}  # fmt: skip
 
 
 def supports_branches(model: Any) -> bool:

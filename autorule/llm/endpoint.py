@@ -2,17 +2,19 @@
 
 import math
 import os
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import httpx
 import tenacity
 
 from autorule.concurrency import as_they_finish
-from autorule.config import ServedModelConfig
+from autorule.config import ServedModelConfig, merged
+from autorule.console import warn
 from autorule.errors import AutoRuleError, RequestError, UsageError, first_line
 from autorule.files import digest, parse_json
 from autorule.llm.replies import MALFORMED, PassingError, Reply, flag
@@ -24,6 +26,9 @@ _CONNECT_SECONDS = 10
 _REST_SECONDS = 30
 _FEWEST_FAILURES_OF_AN_OUTAGE = 8
 _BACKOFF = tenacity.wait_random_exponential(multiplier=0.5, max=30)
+_DEPLOYMENT = re.compile(r"/openai/deployments/([^/?]+)")
+
+_warn_once = cache(warn)  # Each stage opens its endpoints again.
 
 
 class Endpoint:
@@ -35,8 +40,11 @@ class Endpoint:
         self.urls = (str(config.url), *config.replicas)
         self._failed_at = dict.fromkeys(self.urls, -math.inf)
         self._failing: dict[str, str] = {}  # The calls that have failed since the last success.
+        headers = {"Authorization": f"Bearer {self._key}"}
+        if "api-version=" in self.urls[0]:  # Azure takes only its own tokens as bearers.
+            headers["api-key"] = self._key
         self._client = httpx.Client(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            headers=headers if self._key else {},
             timeout=_CONNECT_SECONDS,
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=config.concurrency),
         )
@@ -44,8 +52,13 @@ class Endpoint:
     @cached_property
     def card(self) -> dict[str, Any]:
         """The model's entry in the server's list. Asking for it proves the server is there."""
-        name, reply = self._config.model, self._first_model_list()
-        reply.stop_if_refused(self.role, reply.status)
+        deployment = _DEPLOYMENT.search(self.urls[0])
+        name = self._config.model or (deployment and deployment[1])
+        url, reply = self._first_model_list()
+        if reply.status in (401, 403):
+            self._require_valid_key(url, name)
+        else:
+            reply.stop_if_refused(self.role, reply.status)
         try:
             cards = {card["id"]: card for card in parse_json(reply.text, reply.url)["data"]}
         except (UsageError, *MALFORMED):
@@ -58,7 +71,15 @@ class Endpoint:
             raise UsageError(
                 f"{reply.url} lists {listed}. Name the model to use with {flag(self.role)}."
             )
-        return cards.get(name, {"id": name})
+        if name in cards or len(cards) != 1:
+            return cards.get(name, {"id": name})
+        (only,) = cards.values()
+        if _bare(name) != _bare(str(only["id"])):
+            _warn_once(
+                f"{reply.url} lists only {only['id']}, but the {self.role} is named {name}, and "
+                f"its answers are recorded under that name. If they differ, fix {flag(self.role)}."
+            )
+        return {**only, "id": name}
 
     @property
     def model(self) -> str:
@@ -67,6 +88,10 @@ class Endpoint:
     @property
     def is_vllm(self) -> bool:
         return _is_vllm(self.card)
+
+    @property
+    def is_llama_cpp(self) -> bool:
+        return self.card.get("owned_by") == "llamacpp"
 
     @property
     def identity(self) -> str:
@@ -87,15 +112,16 @@ class Endpoint:
             raise RequestError(failing[-1])
         ranked = sorted(self.urls, key=lambda url: digest([url, affinity]))
         deadline = time.monotonic() + config.total_seconds
+        whole = merged({"model": self.model, **body}, config.extra_body)
+        sent = {name: value for name, value in whole.items() if value is not None}
 
         def attempt() -> Any:
             # The first replica that has not failed lately, or else the longest rested.
             now = time.monotonic()
             url = min(ranked, key=lambda url: max(self._failed_at[url], now - _REST_SECONDS))
             seconds = max(0.01, min(config.timeout, deadline - now))
-            address = url.removesuffix("/v1") + route if route[0] == "/" else f"{url}/{route}"
             try:
-                return self._send(address, {"model": self.model, **body}, seconds).answer(self.role)
+                return self._send(_address(url, route), sent, seconds).answer(self.role)
             except PassingError:
                 self._failed_at[url] = time.monotonic()
                 raise
@@ -124,7 +150,7 @@ class Endpoint:
         pages = []
         for url in self.urls:
             with suppress(httpx.HTTPError):
-                page = self._client.get(f"{url.removesuffix('/v1')}/metrics")
+                page = self._client.get(_address(url, "/metrics"))
                 pages.append(page.raise_for_status().text)
         return "\n".join(pages)
 
@@ -134,10 +160,10 @@ class Endpoint:
         self._failing.clear()
         return as_they_finish(call, items, self._config.concurrency)
 
-    def _first_model_list(self) -> Reply:
+    def _first_model_list(self) -> tuple[str, Reply]:
         for url in self.urls:
             try:
-                return self._send(f"{url}/models", None, min(self._config.timeout, 60))
+                return url, self._send(_address(url, "models"), None, self._greeting_seconds)
             except PassingError as error:
                 cause = error
         start = " (`autorule serve judge`)" if self.role == "judge" else ""
@@ -145,6 +171,17 @@ class Endpoint:
             f"Cannot reach the {self.role} at {' or '.join(self.urls)}: {cause}\n"
             f"Start the server{start}, or correct {flag(self.role, 'url')}."
         )
+
+    def _require_valid_key(self, url: str, name: str | None) -> None:
+        """A key may be allowed to chat, and not to list. A chat of no messages costs nothing."""
+        with suppress(PassingError):
+            body: dict[str, Any] = {"model": name, "messages": []}
+            reply = self._send(_address(url, "chat/completions"), body, self._greeting_seconds)
+            reply.stop_if_refused(self.role, reply.status)
+
+    @property
+    def _greeting_seconds(self) -> float:
+        return min(self._config.timeout, 60)
 
     def _send(self, url: str, body: dict[str, Any] | None, seconds: float) -> Reply:
         """Read in pieces, since a server that sends blank lines never trips a read timeout."""
@@ -161,6 +198,18 @@ class Endpoint:
             raise PassingError(f"no answer from the server: {first_line(error)}") from None
         text = content.decode(errors="replace")
         return Reply(url, reply.status_code, reply.headers, text, self._key)
+
+
+def _address(url: str, route: str) -> str:
+    """A route that begins with a slash lies outside the OpenAI API."""
+    base, mark, query = url.partition("?")
+    path = base.removesuffix("/v1") + route if route[0] == "/" else f"{base}/{route}"
+    return path + mark + query
+
+
+def _bare(name: str) -> str:
+    """Without the folder, owner or tag that servers add."""
+    return name.rpartition("/")[2].removesuffix(":latest").removesuffix(".gguf").lower()
 
 
 def _is_vllm(card: dict[str, Any]) -> bool:

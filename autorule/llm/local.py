@@ -1,21 +1,23 @@
 """Generate with a transformers model in this process."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+from transformers import LogitsProcessorList
 
 from autorule import batching
-from autorule.chat import ChatEncoder, Message
+from autorule.chat import THINK_CLOSE, THINK_OPEN, ChatEncoder, Message, split_thinking
 from autorule.hardware import Hardware
-from autorule.llm.base import Generation, Sampling, split_reasoning
-from autorule.llm.branches import BranchTree, shared_prefix_length, supports_branches
-from autorule.models import Pretrained, context_length, for_inference, outside_sharding
+from autorule.llm import continuous
+from autorule.llm.base import Generation, OnToken, Sampling
+from autorule.llm.branches import supports_branches
+from autorule.models import Pretrained, context_length, load_for_inference
 
-# Bounds on the tokens that a batch holds in its key-value cache.
-_PACKED_BATCH_TOKENS = 2048
-_PADDED_BATCH_TOKENS = 131072
+_PADDED_BATCH_TOKENS = 131072  # Bounds a batch's key-value cache.
 
+_Prompts = dict[int, list[int]]
 _Outputs = Iterator[tuple[int, list[int]]]
 
 
@@ -28,80 +30,120 @@ def end_of_turn_ids(model: Any, tokenizer: Any) -> list[int]:
 class LocalModel:
     def __init__(self, source: Pretrained, hardware: Hardware, role: str, batch_size: int) -> None:
         self._encoder = ChatEncoder(source.chat_tokenizer(role))
-        with outside_sharding():
-            self._model = for_inference(source.causal_model(hardware.dtype), hardware)
+        self._model = load_for_inference(source.causal_model, hardware)
         self._batch_size = batch_size
         self._context = context_length(self._model.config, self._encoder.tokenizer)
         self._stop_ids = end_of_turn_ids(self._model, self._encoder.tokenizer)
-        # On a CPU, time goes to prompt tokens, and worked examples are most of those.
-        self._pack = hardware.device == "cpu" and supports_branches(self._model)
+        self._end_of_thinking = self._encoder.tokens(f"\n{THINK_CLOSE}\n")
+        self._is_continuous = hardware.device == "cpu" and supports_branches(self._model)
+        if self._is_continuous:
+            self._model.set_attn_implementation(continuous.ATTENTION)
 
     def generate(
-        self, conversations: Sequence[Sequence[Message]], sampling: Sampling
+        self,
+        conversations: Sequence[Sequence[Message]],
+        sampling: Sampling,
+        on_token: OnToken = lambda: None,
     ) -> Iterator[tuple[int, Generation]]:
         prompts = {}
         for index, messages in enumerate(conversations):
-            tokens = self._encoder.encode(messages, for_reply=True)
+            tokens = self._encoder.tokens(self._prompt(messages, sampling.thinking))
             if len(tokens) < self._context:
                 prompts[index] = tokens
             else:
                 yield index, Generation(error="the prompt is longer than the model's context")
         if prompts:
             torch.manual_seed(sampling.seed)
-            decode = self._decode_packed if self._pack else self._decode_padded
-            for index, output in decode(prompts, sampling):
+            decode = self._decode_continuously if self._is_continuous else self._decode_padded
+            for index, output in decode(prompts, sampling, on_token):
                 yield index, self._read(prompts[index], output)
 
-    def _decode_packed(self, prompts: dict[int, list[int]], sampling: Sampling) -> _Outputs:
-        shared = shared_prefix_length(list(prompts.values()))
-        tree = BranchTree(self._model, [next(iter(prompts.values()))[:shared]])
-        sizes = {key: len(tokens) - shared + sampling.max_tokens for key, tokens in prompts.items()}
-        for batch in batching.by_length(sizes, self._batch_size, _PACKED_BATCH_TOKENS):
-            outputs: dict[int, list[int]] = {index: [] for index in batch}
-            growing = {index: prompts[index][shared:] for index in batch}
-            while growing:
-                sampled = _sample(tree.extend(growing)[0], sampling.temperature)
-                for index, token in zip(list(growing), sampled, strict=True):
-                    outputs[index].append(token)
-                    growing[index] = [token]
-                    room = min(sampling.max_tokens, self._context - len(prompts[index]))
-                    if token in self._stop_ids or len(outputs[index]) >= room:
-                        del growing[index]
-                        yield index, outputs[index]
-            tree.prune()
+    def _prompt(self, messages: Sequence[Message], thinking: bool | None) -> str:
+        render = partial(self._encoder.render, messages, for_reply=True)
+        if thinking is None:
+            return render()
+        on, off = render(enable_thinking=True), render(enable_thinking=False)
+        if not thinking:
+            return off
+        # A model that may think sometimes answers at once, unless its block is opened for it.
+        can_skip = off.rstrip().endswith(THINK_CLOSE) and not on.rstrip().endswith(THINK_OPEN)
+        return f"{on}{THINK_OPEN}\n" if can_skip else on
 
-    def _decode_padded(self, prompts: dict[int, list[int]], sampling: Sampling) -> _Outputs:
+    def _decode_continuously(
+        self, prompts: _Prompts, sampling: Sampling, on_token: OnToken
+    ) -> _Outputs:
+        def choose(index: int, output: list[int], logits: torch.Tensor) -> tuple[int, bool]:
+            on_token()
+            if (token := self._forced(prompts[index], output, sampling)) is None:
+                token = _sample(logits, sampling.temperature)
+            room = min(sampling.max_tokens, self._context - len(prompts[index]))
+            return token, token in self._stop_ids or len(output) + 1 >= room
+
+        width = self._batch_size
+        return continuous.generate(self._model, prompts, sampling.max_tokens, width, choose)
+
+    def _decode_padded(self, prompts: _Prompts, sampling: Sampling, on_token: OnToken) -> _Outputs:
         sizes = {key: len(tokens) + sampling.max_tokens for key, tokens in prompts.items()}
+        for batch in batching.by_length(sizes, self._batch_size, _PADDED_BATCH_TOKENS):
+            outputs = self._padded_batch([prompts[index] for index in batch], sampling, on_token)
+            yield from zip(batch, outputs, strict=True)
+
+    def _padded_batch(
+        self, prompts: list[list[int]], sampling: Sampling, on_token: OnToken
+    ) -> list[list[int]]:
+        pad, width = self._stop_ids[0], len(prompts[0])
+        rows = [[pad] * (width - len(prompt)) + prompt for prompt in prompts]
+        mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+
+        def steer(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            for row, output in enumerate(tokens[:, width:].tolist()):
+                if not output or output[-1] not in self._stop_ids:
+                    on_token()
+                if (token := self._forced(prompts[row], output, sampling)) is not None:
+                    scores[row] = -torch.inf
+                    scores[row, token] = 0
+            return scores
+
         # Plain sampling, as in GRPO: a model's own top-k or penalty would change the replies.
         draw = {"temperature": sampling.temperature, "top_k": 0, "top_p": 1.0}
-        pad = self._stop_ids[0]
-        for batch in batching.by_length(sizes, self._batch_size, _PADDED_BATCH_TOKENS):
-            width = len(prompts[batch[0]])
-            gaps = [width - len(prompts[index]) for index in batch]
-            rows = [[pad] * gap + prompts[index] for index, gap in zip(batch, gaps, strict=True)]
-            mask = [[0] * gap + [1] * (width - gap) for gap in gaps]
-            generated = self._model.generate(
-                input_ids=torch.tensor(rows, device=self._model.device),
-                attention_mask=torch.tensor(mask, device=self._model.device),
-                max_new_tokens=min(sampling.max_tokens, self._context - width),
-                eos_token_id=self._stop_ids,
-                pad_token_id=pad,
-                use_cache=True,
-                repetition_penalty=1.0,
-                do_sample=sampling.temperature > 0,
-                **(draw if sampling.temperature > 0 else {}),
-            )
-            yield from zip(batch, generated[:, width:].tolist(), strict=True)
+        generated = self._model.generate(
+            input_ids=torch.tensor(rows, device=self._model.device),
+            attention_mask=torch.tensor(mask, device=self._model.device),
+            max_new_tokens=min(sampling.max_tokens, self._context - width),
+            eos_token_id=self._stop_ids,
+            pad_token_id=pad,
+            use_cache=True,
+            repetition_penalty=1.0,
+            logits_processor=LogitsProcessorList([steer]),
+            do_sample=sampling.temperature > 0,
+            **(draw if sampling.temperature > 0 else {}),
+        )
+        return generated[:, width:].tolist()
+
+    def _forced(self, prompt: list[int], output: list[int], sampling: Sampling) -> int | None:
+        """The next token of the closing tag, if the chain has used up its budget."""
+        budget, closing = sampling.thinking_tokens, self._end_of_thinking
+        if budget is None or not budget <= len(output) < budget + len(closing):
+            return None
+        text = self._text(prompt, output[:budget])
+        is_open = text.lstrip().startswith(THINK_OPEN) and THINK_CLOSE not in text
+        return closing[len(output) - budget] if is_open else None
+
+    def _text(self, prompt: list[int], output: list[int]) -> str:
+        """Some templates open the think block in the prompt."""
+        decode = self._encoder.tokenizer.decode
+        opened = THINK_OPEN if decode(prompt[-8:]).rstrip().endswith(THINK_OPEN) else ""
+        return opened + decode(output)
 
     def _read(self, prompt: list[int], output: list[int]) -> Generation:
-        decode = self._encoder.tokenizer.decode
         end = next((at for at, token in enumerate(output) if token in self._stop_ids), None)
-        opened = "<think>" if decode(prompt[-8:]).rstrip().endswith("<think>") else ""
-        reasoning, text = split_reasoning(opened + decode(output[:end]))
+        reasoning, text = split_thinking(self._text(prompt, output[:end]))
         return Generation(text, reasoning, end is None, tokens=(len(prompt), len(output[:end])))
 
 
-def _sample(logits: torch.Tensor, temperature: float) -> list[int]:
+def _sample(logits: torch.Tensor, temperature: float) -> int:
     if temperature == 0:
-        return logits.argmax(-1).tolist()
-    return torch.multinomial((logits / temperature).softmax(-1), 1)[:, 0].tolist()
+        return int(logits.argmax())
+    # By the inverse of the distribution: `multinomial` draws a number for every token there is.
+    cumulative = (logits / temperature).softmax(-1).cumsum(-1)
+    return int(torch.searchsorted(cumulative, (1 - torch.rand(())) * cumulative[-1]))

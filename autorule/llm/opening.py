@@ -8,11 +8,11 @@ from autorule.models import Pretrained
 
 
 def open_model(
-    origin: Endpoint | Pretrained, config: Config, role: str, batch_size: int
+    origin: Endpoint | Pretrained, config: Config, role: str, batch_size: int, int8: bool = False
 ) -> LanguageModel:
     if isinstance(origin, Endpoint):
         return EndpointModel(origin)
 
     from autorule.llm.local import LocalModel  # It imports torch.
 
-    return LocalModel(origin, config.hardware(), role, batch_size)
+    return LocalModel(origin, config.hardware().with_int8(int8), role, batch_size)

@@ -17,6 +17,7 @@ _BAD_KEY = re.compile(r"invalid_api_key|api key not valid", re.IGNORECASE)
 _NO_CREDIT = re.compile(
     r"insufficient[_ ](quota|balance|credits)|balance is too low", re.IGNORECASE
 )
+_MODERATED = re.compile(r"moderation|flagged|content[_ ](filter|policy|management)", re.IGNORECASE)
 _NO_MODEL = re.compile(
     r"model_not_found|(not a valid|unknown|invalid) model"
     r"|\bmodel\b[^,]{0,80}\b(not exist|not found)",
@@ -58,6 +59,10 @@ class Reply:
                 return body
             code = str(inner.get("code")) if isinstance(inner, dict) else ""
             status = int(code) if re.fullmatch(r"[45]\d\d", code) else 500
+        if status in (400, 403) and _MODERATED.search(self.text):  # It may quote the input.
+            raise RequestError(str(self))
+        if status == 403 and "logprob" in self.text.lower():
+            raise RejectedError(str(self))
         self.stop_if_refused(role, status)
         if status == 404 or _NO_MODEL.search(self.text):
             raise AutoRuleError(

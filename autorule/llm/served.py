@@ -4,15 +4,17 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from autorule.chat import COMMON_CONTROL_TOKENS, Message, defuse_messages
+from autorule.chat import COMMON_CONTROL_TOKENS, Message, defuse_messages, split_thinking
 from autorule.console import warn
 from autorule.errors import RequestError
-from autorule.llm.base import Generation, Sampling, split_reasoning
+from autorule.llm.base import Generation, OnToken, Sampling
 from autorule.llm.endpoint import Endpoint
 from autorule.llm.replies import MALFORMED, RejectedError
 
 _WORD = re.compile(r"\w+")
 _SMALLEST_CONTEXT = 256
+_DROPPABLE = ("temperature", "thinking_token_budget")
+_THINKING_PARTS = ("thinking", "reasoning")
 
 
 class ChatClient:
@@ -37,11 +39,20 @@ class ChatClient:
                     raise
                 renamed |= change
         for name in renamed.keys() - self._renamed.keys():
-            if renamed[name] is None and name in ("temperature", "max_tokens"):
+            if renamed[name] is None and name in (*_DROPPABLE, "max_tokens"):
                 warn(f"the {self.endpoint.role} rejects its {name}, so its own default is used.")
         self._renamed |= renamed
         self._require_whole_prompt(messages, reply)
         return reply
+
+    def thinking(self, enabled: bool | None, budget: int | None = None) -> dict[str, Any]:
+        """Parameters for the servers that are known to take them. Others have `extra_body`."""
+        endpoint = self.endpoint
+        if enabled is None or not (endpoint.is_vllm or endpoint.is_llama_cpp):
+            return {}
+        switch: dict[str, Any] = {"chat_template_kwargs": {"enable_thinking": enabled}}
+        name = "thinking_token_budget" if endpoint.is_vllm else "thinking_budget_tokens"
+        return {**switch, name: budget} if budget else switch
 
     def _require_whole_prompt(self, messages: Sequence[Message], reply: Any) -> None:
         """Some servers cut a prompt to their context without a word. A word is a token or more."""
@@ -61,8 +72,8 @@ def _adaptation(complaint: str, sent: dict[str, Any]) -> dict[str, str | None]:
     complaint = complaint.lower()
     if "logprob" in complaint and "logprobs" in sent:
         return {"logprobs": None, "top_logprobs": None}
-    if "temperature" in complaint and "temperature" in sent:
-        return {"temperature": None}
+    if dropped := [name for name in _DROPPABLE if name in complaint and name in sent]:
+        return dict.fromkeys(dropped)
     if not (limit := sent.get("max_tokens")) or "max_tokens" not in complaint:
         return {}
     if "max_completion_tokens" in complaint and re.search("support|instead", complaint):
@@ -82,32 +93,54 @@ class EndpointModel:
         self._client = ChatClient(endpoint)
 
     def generate(
-        self, conversations: Sequence[Sequence[Message]], sampling: Sampling
+        self,
+        conversations: Sequence[Sequence[Message]],
+        sampling: Sampling,
+        on_token: OnToken = lambda: None,
     ) -> Iterator[tuple[int, Generation]]:
         return self._client.endpoint.each(lambda each: self._one(each, sampling), conversations)
 
     def _one(self, messages: Sequence[Message], sampling: Sampling) -> Generation:
+        parameters = {"max_tokens": sampling.max_tokens, "temperature": sampling.temperature}
+        parameters |= self._client.thinking(sampling.thinking, sampling.thinking_tokens)
         try:
-            reply = self._client.complete(
-                messages, messages, max_tokens=sampling.max_tokens, temperature=sampling.temperature
-            )
-            choice = reply["choices"][0]
-            message = choice["message"]
-            inline, text = split_reasoning(_joined(message.get("content")))
-            reasoning = (
-                _joined(message.get("reasoning") or message.get("reasoning_content"))
-                or _joined(message.get("reasoning_details"))
-                or inline
-            )
-            cut_short = choice.get("finish_reason") == "length"
-            return Generation(text, reasoning.strip(), cut_short, tokens=_usage(reply))
+            return read_generation(self._client.complete(messages, messages, **parameters))
         except RequestError as error:
             return Generation(error=str(error))
         except MALFORMED:
             return Generation(error="the server's reply is not a chat completion")
 
 
+def read_generation(reply: Any) -> Generation:
+    choice = reply["choices"][0]
+    message = choice.get("message", {}) if choice.get("logprobs") else choice["message"]
+    parts = _parts(message.get("content"))
+    inline, text = split_thinking(_joined([part for part in parts if not _is_thinking(part)]))
+    reasoning = (
+        _joined(message.get("reasoning") or message.get("reasoning_content"))
+        or _joined(message.get("reasoning_details"))
+        or _joined([part for part in parts if _is_thinking(part)])
+        or inline
+    )
+    cut_short = choice.get("finish_reason") == "length"
+    return Generation(text, reasoning.strip(), cut_short, tokens=_usage(reply))
+
+
+def _parts(content: Any) -> list[Any]:
+    """From text, null, or a list of parts."""
+    return content if isinstance(content, list) else [{"text": content}]
+
+
+def _is_thinking(part: dict[str, Any]) -> bool:
+    return str(part.get("type")).startswith(_THINKING_PARTS) or part.get("thought") is True
+
+
 def _joined(content: Any) -> str:
-    """Text, null, or a list of parts."""
-    parts = content if isinstance(content, list) else [{"text": content}]
-    return "".join(part.get("text") or "" for part in parts).encode(errors="replace").decode()
+    """A thinking part holds its text under its own name, perhaps as more parts."""
+    texts = (
+        _joined(inner)
+        if (inner := part.get("thinking") or part.get("reasoning"))
+        else part.get("text")
+        for part in _parts(content)
+    )
+    return "".join(text or "" for text in texts).encode(errors="replace").decode()
