@@ -37,6 +37,8 @@ def _models(config: Config, for_gpu: bool, with_teacher: bool) -> Iterator[Pretr
         yield local_source(config, for_gpu)
     if with_teacher:
         yield local_teacher(config, for_gpu)
+        if config.extract.embedder:
+            yield Pretrained(config.extract.embedder)
 
 
 def _download(model: Pretrained) -> None:

@@ -45,6 +45,7 @@ class Prompt:
         self._path = resources.resolve(f"prompts/{name}.jinja", "prompts")
         source = read_text(self._path)
         self.hash = digest(source)
+        self.is_bundled = source == read_text(resources.bundled("prompts") / f"{name}.jinja")
         try:
             self._template = _ENVIRONMENT.from_string(source)
         except jinja2.TemplateSyntaxError as error:

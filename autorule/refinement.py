@@ -15,7 +15,7 @@ class RefinedSelection:
     def __init__(self, config: Config, splits: Splits, run: Run) -> None:
         self._config, self._splits, self._run = config, splits, run
         self._selection = Selection(config, splits, run)
-        self._teaching = Extraction(config, splits, run.path).recipe()
+        self._teaching = Extraction(config, splits, run.stage("select").path).recipe()
 
     def recipe(self) -> Recipe:
         teaching, train = self._teaching, {"train": self._splits.train.hash}

@@ -77,6 +77,10 @@ class Provenance(Schema):
     teacher: str | None = None
     source: Literal["chain", "explanation", "mixed"] | None = None
     pairs: int | None = None
+    answers: int | None = None  # Pairs that the teacher gave a readable answer on,
+    chains: int | None = None  # those answers that held a reasoning chain,
+    disputed: int | None = None  # and those that called the label mistaken.
+    contradictions: tuple[tuple[str, str], ...] = ()  # Rule ids.
     prompts: dict[str, str] = Field(default_factory=dict)
     seed: int | None = None
     note: str | None = None
@@ -133,6 +137,13 @@ class RuleSet(Schema):
     @property
     def needs_judge(self) -> bool:
         return any(rule.check is None for rule in self.rules)
+
+    @property
+    def contradictions(self) -> list[tuple[Rule, Rule]]:
+        """Those that the teacher flagged, where both rules are still here."""
+        own = {rule.id: rule for rule in self.rules}
+        flagged = self.provenance.contradictions
+        return [(own[first], own[second]) for first, second in flagged if {first, second} <= {*own}]
 
     @classmethod
     def load(cls, source: str | Path) -> "RuleSet":

@@ -9,6 +9,7 @@ data:
 teacher:
   model: deepseek-ai/DeepSeek-R1  # Too large to load here: pass --teacher-url.
   temperature: 0.6
+  prompts: paper
 judge:
   model: meta-llama/Meta-Llama-3-8B-Instruct
   url: http://127.0.0.1:8011/v1

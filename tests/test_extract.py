@@ -132,7 +132,7 @@ def test_five_thousand_candidates_merge_in_bounded_calls(extract, serve):
         return overriding("extract", many)(body)
 
     server = serve(script)
-    extract(server)
+    extract(server, *sets(teacher__prompts="paper"))
 
     assert read_json("run/extract/stage.json")["counts"]["candidates"] == 5000
     merges = [between(last_message(b), "rules") for b in server.requests if step_of(b) == "merge"]
@@ -250,11 +250,99 @@ def test_a_teacher_in_this_process(autorule):
     assert texts() == ["The reply is kind."]
 
 
+@pytest.mark.parametrize(
+    "verdict", ["Label: mistaken", "**Label:** Mistaken.", '"Label: mistaken"']
+)
+def test_a_disputed_pair_is_listed_and_gives_no_rules(extract, serve, verdict):
+    def script(body):
+        if "sorry" in re.search(r"<side.*</side>", last_message(body), re.DOTALL)[0]:
+            return chat_reply(f"Why: it grovels.\n{verdict}", reasoning="1 sorry")
+        return chat_reply("Why: it thanks.\nLabel: sound", reasoning="2 thank. Label: mistaken?")
+
+    replies = ["I thank you"] * 7 + ["So sorry"] * 2
+    rows = [{"prompt": f"Q{n}", "chosen": r, "rejected": "No"} for n, r in enumerate(replies)]
+    everything = sets(data__select_share=0, data__test_share=0)
+    server = serve(overriding("reason", script))
+    result = extract(server, *everything, dataset=write_rows("pairs.jsonl", rows))
+
+    assert texts() == ["The reply thanks the user."]
+    assert "disputes 2 of 9 labels" in result.err
+    listed = read_rows("run/extract/disputed.jsonl")
+    assert [(row["chosen"][0]["content"], row["why"]) for row in listed] == [
+        ("So sorry", "Why: it grovels.")
+    ] * 2
+    origin = RuleSet.load(RULES).provenance
+    assert (origin.answers, origin.chains, origin.disputed) == (9, 9, 2)
+
+
+def test_the_teacher_is_not_shown_a_replys_thinking(extract, serve):
+    rows = [{"prompt": "Q", "chosen": "<think>Secret</think>I thank you", "rejected": "No"}]
+    everything = sets(data__select_share=0, data__test_share=0)
+    server = serve(reasoning_teacher)
+    extract(server, *everything, dataset=write_rows("pairs.jsonl", rows))
+    assert "Secret" not in json.dumps(server.requests)
+
+
+def test_the_merge_sees_each_rules_support(extract, serve):
+    server = serve(reasoning_teacher)
+    extract(server)
+    rows = read_rows("run/extract/candidates.jsonl")
+    listing = next(last_message(body) for body in server.requests if step_of(body) == "merge")
+    for text, count in Counter(text for row in rows for text in row["rules"]).items():
+        assert f"{text} ({count} pairs)" in listing
+
+
+def test_rules_that_mean_alike_share_a_batch_whatever_their_first_letter(extract, serve):
+    alike = [["a", "z"], ["b", "y"], ["c", "x"]]
+    rules = [f"The reply {letter}." for pair in alike for letter in pair]
+    teacher = serve(overriding("extract", lambda _: chat_reply(json.dumps(rules))))
+    embedder = tiny.save_embedder("embedder", alike)
+    extract(teacher, *sets(extract__merge_batch=2, extract__embedder=embedder), pairs=1)
+
+    listings = [
+        between(last_message(b), "rules") for b in teacher.requests if step_of(b) == "merge"
+    ]
+    assert sorted(re.findall(r"reply (\w)", listing) for listing in listings) == alike
+
+
+def test_without_its_embedder_the_merge_warns_and_goes_on(extract, serve):
+    settings = sets(extract__merge_batch=2, extract__embedder="./absent")
+    assert "alphabetical batches" in extract(serve(reasoning_teacher), *settings).err
+    assert len(texts()) == 2
+
+
+def test_two_qualities_are_not_merged_into_one_rule(extract, serve):
+    glued = chat_reply('[{"rule": "The reply apologises and thanks.", "from": [1, 3]}]')
+    extract(serve(overriding("merge", lambda _: glued)))
+    assert len(texts()) == 4
+    assert not any(" and " in text for text in texts())
+
+
+def test_contradictions_are_flagged(autorule, extract, serve):
+    extract(serve(overriding("contradict", lambda _: chat_reply("[[2, 1], [1, 2]]"))))
+    rule_set = RuleSet.load(RULES)
+    assert rule_set.provenance.contradictions == (tuple(rule.id for rule in rule_set.rules),)
+    assert autorule("rules", "show", RULES).out.count("contradicts") == 1
+
+
+def test_a_failed_check_for_contradictions_loses_no_rules(extract, serve):
+    result = extract(serve(overriding("contradict", lambda _: chat_reply("[[1, 7]]"))))
+    assert "1 of 1 contradict calls failed" in result.err
+    assert len(texts()) == 2
+
+
+def test_the_papers_recipe_keeps_the_papers_procedure(extract, serve):
+    server = serve(reasoning_teacher)
+    extract(server, "--config=paper.yaml", "--teacher=scripted")
+    assert set(map(step_of, server.requests)) == {"reason", "extract", "merge"}
+    assert not re.search(r"Label:|pairs\)", json.dumps(server.requests))
+
+
 def test_edited_prompts_are_used(autorule, extract, serve):
     autorule("init", ".")
     prompt = Path("prompts/reasoning/reason.jinja")
-    prompt.write_text(prompt.read_text() + "Mind the tone.")
+    prompt.write_text(prompt.read_text().replace("Work out why.", "Mind the tone."))
     autorule("init", ".")
     server = serve(reasoning_teacher)
     extract(server)
-    assert last_message(server.requests[0]).endswith("Mind the tone.")
+    assert "Mind the tone." in last_message(server.requests[0])

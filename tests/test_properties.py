@@ -12,9 +12,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from autorule import batching, stats
-from autorule.chat import ChatEncoder, share_budget
+from autorule.chat import ChatEncoder, share_budget, split_thinking
 from autorule.extraction import parsing
-from autorule.llm.base import split_reasoning
 from autorule.llm.branches import shared_prefix_length
 
 ENCODER = ChatEncoder(tiny.chat_tokenizer())
@@ -43,11 +42,11 @@ def test_any_answer_is_either_read_or_refused(answer):
 
 @given(st.text("ab{}\n"), st.text("ab{}\n"), st.sampled_from(["", "<think>"]))
 def test_reasoning_and_text_come_apart(reasoning, text, opening):
-    assert split_reasoning(f"{opening}{reasoning}</think>{text}") == (
+    assert split_thinking(f"{opening}{reasoning}</think>{text}") == (
         reasoning.strip(),
         text.strip(),
     )
-    assert split_reasoning(f"<think>{reasoning}") == (reasoning.strip(), "")
+    assert split_thinking(f"<think>{reasoning}") == (reasoning.strip(), "")
 
 
 @given(

@@ -153,7 +153,11 @@ def test_a_dry_run_calls_nothing_and_the_real_one_reports_its_use(extract):
     ).split()
 
     result, requests = extract(counted)
-    reasoned = [len(last_message(body)) // 4 for body in requests if step_of(body) == "reason"]
+    reasoned = [
+        sum(len(message["content"]) for message in body["messages"]) // 4
+        for body in requests
+        if step_of(body) == "reason"
+    ]
     assert (int(calls), int(expected.replace(",", ""))) == (6, sum(reasoned))
     assert f"took {len(requests)} calls" in result.err
     assert f"{10 * len(requests)} output tokens" in result.err

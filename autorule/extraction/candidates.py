@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from autorule.chat import as_scored
 from autorule.data import PreferencePair
 from autorule.extraction import parsing
 from autorule.extraction.teacher import Request, Row, Teacher
@@ -16,8 +17,9 @@ Source = Literal["chain", "explanation"]
 def reason_request(teacher: Teacher, pair: PreferencePair, seed: int) -> Request:
     # A teacher that always saw the winner first would learn to explain the position.
     winner = random.Random(f"{seed}{pair.id}").choice("AB")
-    a, b = (pair.chosen, pair.rejected) if winner == "A" else (pair.rejected, pair.chosen)
-    chosen, rejected = pair.chosen_response.text, pair.rejected_response.text
+    sides = as_scored((pair.chosen_response, pair.rejected_response), teacher.sees_thinking)
+    chosen, rejected = (side.text for side in sides)
+    a, b = (side.messages[len(pair.prompt) :] for side in sides[:: 1 if winner == "A" else -1])
     messages = teacher.prompts["reason"].messages(
         prompt=pair.prompt,
         a=a,
@@ -30,12 +32,13 @@ def reason_request(teacher: Teacher, pair: PreferencePair, seed: int) -> Request
 
 
 def reason(teacher: Teacher, pairs: Sequence[PreferencePair], seed: int, file: Path) -> list[Row]:
-    """Rows of `pair`, `winner`, `chain` and `explanation`."""
+    """Rows of `pair`, `winner`, `chain`, `explanation`, and whether the label is `disputed`."""
 
     def read(_: Request, answer: Generation) -> Row:
         if not answer.text:
             raise parsing.UnreadableError("the answer is empty")
-        return {"chain": answer.reasoning, "explanation": answer.text}
+        explanation, is_disputed = parsing.dispute(answer.text)
+        return {"chain": answer.reasoning, "explanation": explanation, "disputed": is_disputed}
 
     requests = [reason_request(teacher, pair, seed) for pair in pairs]
     return [row for row in teacher.ask("reason", requests, read, file) if row]
@@ -46,7 +49,7 @@ def extract(teacher: Teacher, chains: Sequence[Row], source: Source, file: Path)
 
     def request(row: Row) -> Request:
         used = source if row[source] else "explanation"
-        messages = teacher.prompts["extract"].messages(analysis=row[used])
+        messages = teacher.prompts["extract"].messages(analysis=row[used], winner=row["winner"])
         return Request({"pair": row["pair"], "source": used}, messages)
 
     def read(_: Request, answer: Generation) -> Row:

@@ -5,11 +5,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from autorule.config import ExtractConfig
+from autorule.console import warn
+from autorule.errors import AutoRuleError
 from autorule.extraction import parsing
 from autorule.extraction.teacher import Request, Row, Teacher
 from autorule.llm import Generation
+from autorule.models import Pretrained
+
+if TYPE_CHECKING:
+    from autorule.extraction.neighbours import Embedder
 
 _MAX_ROUNDS = 10
 _STALLED = 0.9  # A round that keeps more than this share of its rules has found all it can.
@@ -31,6 +38,8 @@ def merge(
     """The merged rules, best supported first. There may still be more than `max_rules`."""
     rules = _fold_equal(candidates)
     harder = False
+    is_by_meaning = teacher.style == "reasoning" and len(rules) > config.merge_batch
+    embedder = _open_embedder(config.embedder) if is_by_meaning and config.embedder else None
     for number in range(1, _MAX_ROUNDS + 1):
         if len(rules) < 2:
             break
@@ -38,7 +47,8 @@ def merge(
         if teacher.style == "small":
             merged, all_compared = _merge_by_subject(teacher, rules, about, file), True
         else:
-            merged = _merge_lists(teacher, rules, config, about, file)
+            batches = _batches(rules, config.merge_batch, embedder)
+            merged = _merge_lists(teacher, batches, config, about, file)
             all_compared = len(rules) <= config.merge_batch
         stalled = len(merged) > _STALLED * len(rules)
         rules = merged
@@ -50,31 +60,71 @@ def merge(
     return sorted(rules, key=lambda rule: (-len(rule.pairs), rule.text))
 
 
+def contradictions(teacher: Teacher, texts: Sequence[str], file: Path) -> list[tuple[str, str]]:
+    """Rules that the teacher says no reply can meet together. A failed check is only warned of."""
+    if "contradict" not in teacher.prompts or len(texts) < 2:
+        return []
+
+    def read(_: Request, answer: Generation) -> Row:
+        return {"contradictions": parsing.number_pairs(answer.text, len(texts))}
+
+    request = Request({"rules": texts}, teacher.prompts["contradict"].messages(rules=texts))
+    (row,) = teacher.ask("contradict", [request], read, file, is_optional=True)
+    return [(texts[a - 1], texts[b - 1]) for a, b in row["contradictions"]] if row else []
+
+
+def _open_embedder(name: str) -> "Embedder | None":
+    """The teacher decides every merge either way. This only helps it to meet the duplicates."""
+    from autorule.extraction.neighbours import Embedder  # It imports torch.
+
+    try:
+        return Embedder(Pretrained(name))
+    except AutoRuleError as error:
+        warn(f"merging in alphabetical batches, which miss more duplicates. {error}")
+        return None
+
+
+def _batches(
+    rules: list[Candidate], limit: int, embedder: "Embedder | None"
+) -> list[list[Candidate]]:
+    # Rules open with a verb, so even in alphabetical order some near-duplicates share a batch.
+    ordered = sorted(rules, key=lambda rule: parsing.words(rule.text))
+    if embedder:
+        batches = embedder.batches([rule.text for rule in ordered], limit)
+        return [[ordered[index] for index in batch] for batch in batches]
+    size = math.ceil(len(ordered) / math.ceil(len(ordered) / limit))
+    return [ordered[start : start + size] for start in range(0, len(ordered), size)]
+
+
 def _merge_lists(
-    teacher: Teacher, rules: list[Candidate], config: ExtractConfig, about: Row, file: Path
+    teacher: Teacher, batches: list[list[Candidate]], config: ExtractConfig, about: Row, file: Path
 ) -> list[Candidate]:
     """The teacher rewrites each batch, and says which rules went into which."""
-    # Rules open with a verb, so in alphabetical order near-duplicates tend to share a batch.
-    ordered = sorted(rules, key=lambda rule: parsing.words(rule.text))
-    size = math.ceil(len(ordered) / math.ceil(len(ordered) / config.merge_batch))
-    batches = [ordered[start : start + size] for start in range(0, len(ordered), size)]
 
     def request(batch: list[Candidate]) -> Request:
         texts = [rule.text for rule in batch]
+        support = [len(rule.pairs) for rule in batch]
         target = min(config.max_rules, math.ceil(len(batch) / 2))
         messages = teacher.prompts["merge"].messages(
-            rules=texts, harder=about["harder"], target=target
+            rules=texts, support=support, harder=about["harder"], target=target
         )
         return Request({**about, "rules": texts}, messages)
 
     def read(request: Request, answer: Generation) -> Row:
         return {"merged": parsing.merged_groups(answer.text, len(request.about["rules"]))}
 
-    merged = []
+    merged: list[Candidate] = []
     rows = teacher.ask("merge", list(map(request, batches)), read, file)
     for batch, row in zip(batches, rows, strict=True):
         groups = row["merged"] if row else []
-        merged += [_join(group["rule"], [batch[n - 1] for n in group["from"]]) for group in groups]
+        for group in groups:
+            members = [batch[number - 1] for number in group["from"]]
+            # Asked to merge two qualities, a teacher writes both into one rule. They stay apart.
+            is_glued = _is_compound(group["rule"]) and not any(
+                _is_compound(r.text) for r in members
+            )
+            is_refused = is_glued and teacher.style == "reasoning"
+            merged += members if is_refused else [_join(group["rule"], members)]
         absorbed = {number for group in groups for number in group["from"]}
         merged += [rule for number, rule in enumerate(batch, 1) if number not in absorbed]
     return _fold_equal(merged)
@@ -96,6 +146,10 @@ def _merge_by_subject(
     for rule, row in zip(rules, rows, strict=True):
         groups[row["subject"] if row else rule].append(rule)
     return [_join(_commonest_wording(group), group) for group in groups.values()]
+
+
+def _is_compound(text: str) -> bool:
+    return "and" in parsing.words(text)
 
 
 def _fold_equal(rules: Iterable[Candidate]) -> list[Candidate]:

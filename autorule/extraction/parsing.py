@@ -9,6 +9,8 @@ from autorule.rules import LIST_MARKER
 
 _COPIED_RUN_WORDS = 6
 _COPIED_SENTENCE_WORDS = 3
+_SUPPORT = re.compile(r"\(\d+ pairs?\)")  # Teachers copy it from the list that they were shown.
+_LABEL_VERDICT = re.compile(r"[*\"]*\blabel\**:[ *]*(sound|mistaken)\b[*.\"]*", re.IGNORECASE)
 
 
 class UnreadableError(ValueError):
@@ -39,7 +41,26 @@ def merged_groups(answer: str, count: int) -> list[dict[str, Any]]:
 
     if not (groups := _last_json_list(answer, is_group)):
         raise UnreadableError("the answer holds no list of merged rules with valid numbers")
-    return [{"rule": _tidy(group["rule"]), "from": group["from"]} for group in groups]
+    return [
+        {"rule": _tidy(_SUPPORT.sub("", each["rule"])), "from": each["from"]} for each in groups
+    ]
+
+
+def number_pairs(answer: str, count: int) -> list[list[int]]:
+    def is_pair(item: Any) -> bool:
+        are_numbers = isinstance(item, list) and all(type(n) is int for n in item)
+        return are_numbers and len(item) == 2 and all(1 <= n <= count for n in item)
+
+    if (pairs := _last_json_list(answer, is_pair)) is None:
+        raise UnreadableError("the answer holds no list of pairs of valid numbers")
+    return [list(pair) for pair in sorted({(min(p), max(p)) for p in pairs if p[0] != p[1]})]
+
+
+def dispute(answer: str) -> tuple[str, bool]:
+    """The explanation without its verdict on the label, and whether that disputes the label."""
+    verdicts = _LABEL_VERDICT.findall(answer)
+    is_disputed = bool(verdicts) and verdicts[-1].lower() == "mistaken"
+    return _LABEL_VERDICT.sub("", answer).strip() or answer, is_disputed
 
 
 def subject(answer: str) -> str:

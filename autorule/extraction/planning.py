@@ -13,7 +13,7 @@ from autorule.extraction.teacher import Teacher
 _CHARS_PER_TOKEN = 4
 _RULE_TOKENS = 16
 # Guesses for each prompt set: the tokens of an answer with its reasoning, and a pair's rules.
-_USUAL = {"reasoning": (1500, 5), "small": (16, 1)}
+_USUAL = {"reasoning": (1500, 3), "paper": (1500, 5), "small": (16, 1)}
 
 
 @dataclass(frozen=True)
@@ -30,16 +30,21 @@ def expect(teacher: Teacher, pairs: Sequence[PreferencePair], config: Config) ->
     answer, rules_a_pair = _USUAL[teacher.style]
     answer, rules = min(answer, limit), len(pairs) * rules_a_pair
     reasoning = sum(_tokens(reason_request(teacher, p, config.seed).messages) for p in pairs)
-    extracting = len(pairs) * (_tokens(teacher.prompts["extract"].messages(analysis="")) + answer)
+    extracting = len(pairs) * (
+        _tokens(teacher.prompts["extract"].messages(analysis="", winner="A")) + answer
+    )
     # Supposing that each round halves the rules, merging reads them all about twice.
     batches = math.ceil(2 * rules / config.extract.merge_batch)
     merges = rules if teacher.style == "small" else batches
-    frame = teacher.prompts["merge"].messages(rules=[], rule="", harder=False, target=1)
+    frame = teacher.prompts["merge"].messages(rules=[], support=[], rule="", harder=False, target=1)
     work = {
         "reason": (len(pairs), reasoning),
         "extract": (len(pairs), extracting),
         "merge": (merges, merges * _tokens(frame) + 2 * rules * _RULE_TOKENS),
     }
+    if "contradict" in teacher.prompts:
+        listed = min(rules, config.extract.max_rules) * _RULE_TOKENS
+        work["contradict"] = (1, _tokens(teacher.prompts["contradict"].messages(rules=[])) + listed)
     return [Step(name, n, read, n * answer, n * limit) for name, (n, read) in work.items()]
 
 

@@ -10,12 +10,12 @@ from autorule.console import process_count, say, warn
 from autorule.data import PreferencePair, Splits
 from autorule.errors import AutoRuleError, UsageError
 from autorule.extraction import candidates, planning
-from autorule.extraction.merge import Candidate, merge
+from autorule.extraction.merge import Candidate, contradictions, merge
 from autorule.extraction.parsing import is_copied
 from autorule.extraction.teacher import Row, Teacher
 from autorule.files import digest, write_jsonl
 from autorule.rules import Provenance, Rule, RuleSet, rule_id
-from autorule.run import Recipe
+from autorule.run import Recipe, StageFolder
 
 
 class NoRulesError(AutoRuleError):
@@ -26,7 +26,13 @@ class Extraction:
     def __init__(self, config: Config, splits: Splits, folder: Path) -> None:
         self._config, self._splits, self._folder = config, splits, folder
         self._pairs = {pair.id: pair for pair in _sample(splits, config)}
-        self._teacher = Teacher(config)
+        stage = StageFolder(folder)
+        earlier = stage.recorded().get("settings", {}).get("prompts", {})
+        self._finished_prompts = earlier if stage.finished else {}
+        self._teacher = Teacher(config, earlier.values())
+        self._prompts = {
+            f"{self._teacher.style}/{step}": each for step, each in self._teacher.prompts.items()
+        }
         # A small teacher says much that is noise, and seldom says the same noise twice.
         self._min_support = config.extract.min_support or (
             2 if self._teacher.style == "small" else 1
@@ -34,11 +40,17 @@ class Extraction:
 
     def recipe(self) -> Recipe:
         config, teacher = self._config, self._teacher
+        prompts = self._prompt_hashes()
+        if self._finished_prompts:  # A release's new prompts undo no finished work. Edits do.
+            edited = {
+                name: each.hash for name, each in self._prompts.items() if not each.is_bundled
+            }
+            prompts = self._finished_prompts | edited
         return Recipe(
             settings={
                 "extract": config.extract.changed("max_failed"),
                 "teacher": config.teacher.outcome_settings(),
-                "prompts": self._prompt_hashes(),
+                "prompts": prompts,
             },
             inputs={"pairs": digest(list(self._pairs))},
             models={"teacher": teacher.identity},
@@ -72,7 +84,10 @@ class Extraction:
             say(
                 f"{bare} of {len(chains)} answers had no reasoning chain; using their explanations."
             )
-        rows = candidates.extract(teacher, chains, settings.source, folder / "candidates.jsonl")
+        disputed = [row for row in chains if row.get("disputed")]
+        self._list_disputed(disputed, len(chains))
+        accepted = [row for row in chains if not row.get("disputed")]
+        rows = candidates.extract(teacher, accepted, settings.source, folder / "candidates.jsonl")
 
         found = [Candidate(text, frozenset([row["pair"]])) for row in rows for text in row["rules"]]
         general = self._without_copies(found)
@@ -96,9 +111,27 @@ class Extraction:
                 f"merging left {len(kept)} rules, above extract.max_rules ({settings.max_rules}). "
                 "All are kept. Prune the file, or use a stronger --teacher."
             )
-        self._rule_set(kept, rows).save(folder / "rules.yaml")
-        counts = {"pairs": len(pairs), "candidates": len(found), "rules": len(kept)}
+        opposed = contradictions(teacher, [rule.text for rule in kept], folder / "merges.jsonl")
+        answers = {
+            "answers": len(chains),
+            "chains": sum(bool(row["chain"]) for row in chains),
+            "disputed": len(disputed),
+        }
+        self._rule_set(kept, rows, opposed, answers).save(folder / "rules.yaml")
+        counts = {"pairs": len(pairs), **answers, "candidates": len(found), "rules": len(kept)}
         return {**counts, "dropped_copied": copied, "dropped_rare": rare, **teacher.failures}
+
+    def _list_disputed(self, rows: Sequence[Row], total: int) -> None:
+        file = self._folder / "disputed.jsonl"
+        listed = [
+            {"pair": row["pair"], **asdict(self._pairs[row["pair"]]), "why": row["explanation"]}
+            for row in rows
+        ]
+        write_jsonl(file, listed)
+        if rows:
+            say(f"The teacher disputes {len(rows)} of {total} labels, which give no rules: {file}")
+        if len(rows) > total / 2:
+            warn("most labels are disputed. Check with `data inspect` that they are not swapped.")
 
     def _without_copies(self, rules: Sequence[Candidate]) -> list[Candidate]:
         """A rule file can be shared only if it holds none of the pairs' text."""
@@ -111,10 +144,15 @@ class Extraction:
         ]
 
     def _prompt_hashes(self) -> dict[str, str]:
-        teacher = self._teacher
-        return {f"{teacher.style}/{step}": prompt.hash for step, prompt in teacher.prompts.items()}
+        return {name: prompt.hash for name, prompt in self._prompts.items()}
 
-    def _rule_set(self, rules: Sequence[Candidate], rows: Sequence[Row]) -> RuleSet:
+    def _rule_set(
+        self,
+        rules: Sequence[Candidate],
+        rows: Sequence[Row],
+        opposed: Sequence[tuple[str, str]],
+        answers: Row,
+    ) -> RuleSet:
         sources: set[Any] = {row["source"] for row in rows}
         provenance = Provenance(
             dataset=self._splits.name,
@@ -124,6 +162,8 @@ class Extraction:
             pairs=len(self._pairs),
             prompts=self._prompt_hashes(),
             seed=self._config.seed,
+            contradictions=tuple((rule_id(first), rule_id(second)) for first, second in opposed),
+            **answers,
         )
         return RuleSet(
             name=self._splits.name,

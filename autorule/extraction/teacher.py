@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,18 +10,26 @@ from typing import Any
 
 from autorule.chat import Message
 from autorule.config import Config
-from autorule.console import progress, say, warn
+from autorule.console import say, warn
 from autorule.errors import AutoRuleError
 from autorule.extraction.parsing import UnreadableError
 from autorule.files import append_jsonl, digest, recover_jsonl
-from autorule.llm import Endpoint, Generation, LanguageModel, Sampling, open_model
+from autorule.hardware import Hardware
+from autorule.llm import (
+    Endpoint,
+    Generation,
+    LanguageModel,
+    Sampling,
+    generate_with_progress,
+    open_model,
+)
 from autorule.models import Pretrained
 from autorule.prompts import Prompt
 
 GPU_TEACHER = "Qwen/Qwen3-8B"
 CPU_TEACHER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
-_SAMPLING = {"reasoning": Sampling(8192, temperature=0.6), "small": Sampling(48)}
+_SAMPLING, _SMALL_SAMPLING = Sampling(8192, temperature=0.6), Sampling(48)
 _SMALL_BILLIONS = 3
 _TRIES = 3
 
@@ -40,7 +48,8 @@ def local_teacher(config: Config, for_gpu: bool = False) -> Pretrained:
 
 
 class Teacher:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, earlier_prompts: Collection[str] = ()) -> None:
+        """`earlier_prompts` are the hashes that the stage began with, if it has begun."""
         self._config = config
         settings = config.teacher
         self._origin: Endpoint | Pretrained
@@ -50,21 +59,25 @@ class Teacher:
             self._origin = local_teacher(config)
         self.identity = self._origin.identity
         self.style = _style_for(self.identity) if settings.prompts == "auto" else settings.prompts
-        self.prompts = {
-            step: Prompt(f"{self.style}/{step}") for step in ("reason", "extract", "merge")
-        }
-        usual = _SAMPLING[self.style]
+        # The paper's prompts once had the name `reasoning`. A run begun with them keeps them.
+        if self.style == "reasoning" and Prompt("reasoning/reason").is_bundled:
+            self.style = "paper" if Prompt("paper/reason").hash in earlier_prompts else self.style
+        steps = ["reason", "extract", "merge", *["contradict"] * (self.style == "reasoning")]
+        self.prompts = {step: Prompt(f"{self.style}/{step}") for step in steps}
+        usual = _SMALL_SAMPLING if self.style == "small" else _SAMPLING
         self.sampling = Sampling(
             settings.max_tokens or usual.max_tokens,
             usual.temperature if settings.temperature is None else settings.temperature,
             config.seed,
+            thinking_tokens=settings.thinking_tokens,
         )
+        self.sees_thinking = config.reward.include_thinking
         self.failures: Counter[str] = Counter()
         self.used = Counter(calls=0, prompt_tokens=0, output_tokens=0)
 
     def introduce(self) -> None:
         settings = self._config.teacher
-        place = f"at {settings.url}" if settings.url else f"on {self._config.hardware()}"
+        place = f"at {settings.url}" if settings.url else f"on {self._hardware}"
         why = "" if settings.model or settings.url else ", chosen for this hardware"
         name = self.identity.partition("@")[0]
         say(f"Teacher: {name} {place}{why}, with the {self.style} prompts.")
@@ -73,6 +86,8 @@ class Teacher:
                 "A small teacher gives weak rules on subtle data. "
                 "For real work, name a reasoning model with --teacher and --teacher-url."
             )
+        elif not (settings.url or settings.thinking_tokens) and self._hardware.device == "cpu":
+            say("On a CPU, long chains take hours. --set teacher.thinking_tokens=512 bounds them.")
 
     def report_use(self) -> None:
         calls, read, written = self.used.values()
@@ -86,9 +101,14 @@ class Teacher:
         requests: Sequence[Request],
         read: Callable[[Request, Generation], Row],
         journal: Path,
+        is_optional: bool = False,
     ) -> list[Row | None]:
         """A row for each request, or None where it failed. Rows are saved as they arrive."""
-        call = [self.identity, vars(self.sampling)]
+        extra = self._config.teacher.extra_body
+        call = [self.identity, self.sampling.key, *([extra] if extra else [])]
+        sampling = replace(self.sampling, thinking=False, thinking_tokens=None)
+        if step == "reason" and self.style != "small":  # The other steps only reword.
+            sampling = replace(self.sampling, thinking=True)
         keys = [digest([call, request.about, request.messages]) for request in requests]
         rows = {row["key"]: row for row in recover_jsonl(journal)}
         errors: dict[int, str] = {}
@@ -101,12 +121,14 @@ class Teacher:
                     waiting[digest(request.messages)].append(index)
             if not (groups := list(waiting.values())):
                 break
-            answers = self._model.generate(
+            answers = generate_with_progress(
+                self._model,
                 [requests[group[0]].messages for group in groups],
-                replace(self.sampling, seed=self.sampling.seed + attempt),
+                replace(sampling, seed=sampling.seed + attempt),
+                step,
             )
             answered = False
-            for position, answer in progress(answers, step, len(groups)):
+            for position, answer in answers:
                 answered |= answer.error is None
                 read_tokens, written = answer.tokens
                 self.used.update(calls=1, prompt_tokens=read_tokens, output_tokens=written)
@@ -121,20 +143,28 @@ class Teacher:
             if not answered:  # The client has already retried each call.
                 break
         failed = Counter(errors[index] for index, key in enumerate(keys) if key not in rows)
-        self._report(step, failed, len(requests))
+        self._report(step, failed, len(requests), is_optional)
         return [rows.get(key) for key in keys]
 
     @cached_property
     def _model(self) -> LanguageModel:
-        return open_model(self._origin, self._config, "teacher", self._config.teacher.batch_size)
+        config, int8 = self._config, not self._config.teacher.url and self._hardware.int8
+        return open_model(self._origin, config, "teacher", config.teacher.batch_size, int8)
 
-    def _report(self, step: str, failed: Counter[str], total: int) -> None:
+    @cached_property
+    def _hardware(self) -> Hardware:
+        """In fp32, a model that can reason is too slow and too large for most machines."""
+        hardware, int8 = self._config.hardware(), self._config.teacher.int8
+        is_needed = hardware.dtype == "float32" and self.style != "small"
+        return hardware.with_int8(is_needed if int8 is None else int8)
+
+    def _report(self, step: str, failed: Counter[str], total: int, is_optional: bool) -> None:
         self.failures[f"failed_{step}"] += failed.total()
         if not failed:
             return
         summary = f"{failed.total()} of {total} {step} calls failed. Most often: "
         summary += f"{failed.most_common(1)[0][0]}."
-        if failed.total() > self._config.extract.max_failed * total:
+        if failed.total() > self._config.extract.max_failed * total and not is_optional:
             raise AutoRuleError(
                 f"{summary}\nFix that, or name a stronger --teacher, and run the command again. "
                 "Finished calls are saved."
@@ -146,7 +176,10 @@ def _whole(answer: Generation) -> Generation:
     if answer.error:
         raise UnreadableError(answer.error)
     if answer.cut_short:
-        raise UnreadableError("the answer was cut at the token limit (raise teacher.max_tokens)")
+        raise UnreadableError(
+            "the answer was cut at the token limit "
+            "(raise teacher.max_tokens, or set teacher.thinking_tokens below it)"
+        )
     return answer
 
 
