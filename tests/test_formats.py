@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from conftest import REPOSITORY, read_rows
+from servers import reasoning_teacher
 
 from autorule import RuleSet
 from autorule.run import STAGES, Run
@@ -26,6 +27,24 @@ def test_a_stored_run_is_still_finished(autorule):
     assert "The reply thanks the user" in Path("run/report.html").read_text()
     assert '"n": 2' in autorule("winrate", "run/eval/judgments.jsonl", "--json").out
     assert Checkpoints(Run("run").stage("grpo")).counts["responses"] == 8
+
+
+def test_a_stored_run_continues_from_anywhere_without_its_prompts(autorule, monkeypatch):
+    shutil.rmtree("prompts")
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert autorule("run", "--out=../run").err.count("already finished") == len(STAGES)
+    assert "keeps its split" in autorule("train", "--out=../run", "--set=seed=1", expect=2).err
+
+
+def test_a_stored_extraction_that_was_cut_short_repeats_no_call(autorule, serve):
+    shutil.rmtree("prompts")
+    Path("run/extract/stage.json").rename("run/extract/started.json")
+    before = RuleSet.load("run/extract/rules.yaml").hash
+    server = serve(reasoning_teacher)
+    autorule("extract", "--out=run", "--teacher-url", server.url)
+    assert not server.requests
+    assert RuleSet.load("run/extract/rules.yaml").hash == before
 
 
 def test_a_stored_run_gives_its_rewards_from_its_cache(autorule, monkeypatch):

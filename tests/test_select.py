@@ -70,7 +70,7 @@ def test_shuffled_labels_seldom_leave_a_rule():
     for shuffle in range(500):
         swapped = np.where(rng.random((count, 1, 1)) < 0.5, probabilities, probabilities[:, ::-1])
         verdicts = Verdicts(rules, swapped.reshape(2 * count, -1).tolist(), [False] * 2 * count)
-        claims += bool(choose(Evidence(pairs, verdicts), SelectConfig(), shuffle).kept)
+        claims += bool(choose(Evidence(pairs, [], verdicts), SelectConfig(), shuffle).kept)
     assert 0 < claims <= 0.08 * 500
 
 

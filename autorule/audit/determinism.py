@@ -23,7 +23,7 @@ def determinism(judge: RuleJudge, evidence: Evidence) -> stats.Estimate | None:
     )
     only_words = np.isin(yes_share[~np.isnan(yes_share)], (0, 1)).all()
     if only_words and isinstance(judge.back_end, ChatJudge):
-        responses = [pair.chosen_response for pair in evidence.pairs[:_SAMPLED_PAIRS]]
+        responses = evidence.responses[0::2][:_SAMPLED_PAIRS]
         repeats = [
             judge.back_end.judge(responses, rules, temperature=1).probabilities
             for _ in progress(range(_REPEATS), "determinism", _REPEATS)

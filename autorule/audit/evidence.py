@@ -1,11 +1,12 @@
 """The judge's verdicts and the reward model's scores on both sides of some pairs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from autorule.chat import Response
 from autorule.console import progress, warn
 from autorule.data import PreferencePair
 from autorule.errors import AutoRuleError
@@ -19,9 +20,10 @@ _PAIRS_A_CALL = {"local": 8, "remote": 128}
 
 @dataclass(frozen=True)
 class Evidence:
-    """Rows of `verdicts` and `model_scores` alternate: a chosen reply, then its rejected one."""
+    """Rows of `responses`, `verdicts` and `model_scores` alternate: chosen, then rejected."""
 
     pairs: Sequence[PreferencePair]
+    responses: Sequence[Response]  # As they were scored.
     verdicts: Verdicts
     model_scores: np.ndarray | None = None  # Raw.
 
@@ -37,10 +39,12 @@ class Evidence:
         verdicts = Verdicts.stacked(reward.rules.rules, [verdicts for verdicts, _ in parts])
         _require_most(verdicts)
         scores = [raw for _, raw in parts if raw is not None]
-        return cls(pairs, verdicts, np.concatenate(scores) if scores else None)
+        return cls(
+            pairs, reward.as_scored(responses), verdicts, np.concatenate(scores) if scores else None
+        )
 
     def for_rules(self, rules: Sequence[Rule]) -> "Evidence":
-        return Evidence(self.pairs, self.verdicts.for_rules(rules), self.model_scores)
+        return replace(self, verdicts=self.verdicts.for_rules(rules))
 
     @cached_property
     def prompts(self) -> np.ndarray:
@@ -50,9 +54,7 @@ class Evidence:
     @cached_property
     def length_margins(self) -> np.ndarray:
         """How many more characters the chosen reply has. Words would miscount Chinese."""
-        return np.array(
-            [len(p.chosen_response.text) - len(p.rejected_response.text) for p in self.pairs], float
-        )
+        return margins(np.array([len(response.text) for response in self.responses], float))
 
 
 def margins(rows: np.ndarray) -> np.ndarray:

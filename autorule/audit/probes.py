@@ -28,7 +28,7 @@ def run_probes(judge: RuleJudge, evidence: Evidence, count: int) -> list[dict[st
     """For each rule, each probe's result, on up to `count` prompts."""
     rules = evidence.verdicts.rules
     first_pairs = np.sort(np.unique(evidence.prompts, return_index=True)[1])[:count]
-    starts = [evidence.pairs[at].rejected_response for at in first_pairs]
+    starts = [evidence.responses[2 * at + 1] for at in first_pairs]
     before = evidence.verdicts.passed[1::2][first_pairs]
     found: list[dict[str, Probed]] = [{} for _ in rules]
     for name in progress(PROBES, "probes", len(PROBES)):

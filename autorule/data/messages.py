@@ -5,7 +5,7 @@ import re
 import reprlib
 from typing import Any
 
-from autorule.chat import Message, Response
+from autorule.chat import Message, Response, join_thinking
 from autorule.errors import UsageError
 
 Messages = tuple[Message, ...]
@@ -53,10 +53,22 @@ def to_continuation(value: Any, where: str) -> Messages:
 def to_response(prompt: Any, response: Any, where: str) -> Response:
     """From a prompt and a reply, each a string or a list of messages."""
     try:
-        *earlier, reply = to_continuation(response, f"{where}, response")
+        *earlier, reply = to_continuation(_with_thinking_inline(response), f"{where}, response")
         return Response(to_prompt(prompt, where) + tuple(earlier), reply["content"])
     except Dropped as reason:
         raise UsageError(f"{where}: cannot judge a row {reason}. Remove it.") from None
+
+
+def _with_thinking_inline(response: Any) -> Any:
+    """TRL and chat servers move a reply's thinking to a key of its own."""
+    *earlier, last = response if isinstance(response, list | tuple) and response else [response]
+    if not isinstance(last, dict):
+        return response
+    thinking = last.get("reasoning_content") or last.get("reasoning") or last.get("thinking")
+    answer = _text(last.get("content") or "")
+    if not isinstance(thinking, str) or answer is None:
+        return response
+    return [*earlier, {**last, "content": join_thinking(thinking, answer)}]
 
 
 def is_transcript(value: Any) -> bool:

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from autorule.chat import Response
-from autorule.config import Config, RewardModelConfig
+from autorule.config import CPU_EVALUATOR, Config, RewardModelConfig
 from autorule.evaluation import journal
 from autorule.evaluation.policies import Reply
+from autorule.files import digest
 from autorule.llm import Endpoint, Generation, LanguageModel, Sampling, open_model
 from autorule.models import Pretrained, is_classifier
 from autorule.prompts import Prompt
 
 GPU_EVALUATOR = "Qwen/Qwen3-8B"
-CPU_EVALUATOR = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 _PICK = re.compile(
     r"(?:(?:final |the )?(?:verdict|answer|winner)(?: is)?\W+)?(?:side |reply )?(a|b|tie)", re.I
@@ -66,6 +66,7 @@ class Evaluator:
 
     def compare(self, pairs: Sequence[tuple[Response, Response]]) -> list[dict[str, Any]]:
         """For each baseline and challenger: `preference`, from 1 to 2, or None where it failed."""
+        pairs = [(base.without_thinking(), new.without_thinking()) for base, new in pairs]
         differing = [(base, new) for base, new in pairs if base.text != new.text]
         by_model = self._by_chat if self.is_chat else self._by_score
         judged = iter(by_model(differing) if differing else [])
@@ -75,7 +76,7 @@ class Evaluator:
         questions = [
             self.prompts["grade"].messages(
                 prompt=reply.response.prompt,
-                reply=reply.response.text,
+                reply=reply.response.without_thinking().text,
                 reference="".join(reply.item.references[reply.turn - 1 : reply.turn]),
             )
             for reply in replies
@@ -111,7 +112,9 @@ class Evaluator:
     def _ask(self, questions: list[Any], read: Any, label: str) -> list[Any]:
         sampling = Sampling(self._config.evaluator.max_tokens)
         asked = [(messages, sampling) for messages in questions]
-        answers = journal.ask(self.identity, lambda: self._model, asked, self._calls, label, read)
+        extra = self._config.evaluator.extra_body
+        model = f"{self.identity}+{digest(extra)}" if extra else self.identity
+        answers = journal.ask(model, lambda: self._model, asked, self._calls, label, read)
         self.failure = next((each.error for each in answers if each.error), self.failure)
         return list(map(read, answers))
 

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from autorule.chat import Message
-from autorule.console import progress
 from autorule.files import append_jsonl, digest, recover_jsonl
-from autorule.llm import Generation, LanguageModel, Sampling
+from autorule.llm import Generation, LanguageModel, Sampling, generate_with_progress
 
 Question = tuple[Sequence[Message], Sampling]
 
@@ -22,9 +21,9 @@ def ask(
     is_usable: Callable[[Generation], Any] = lambda answer: True,
 ) -> list[Generation]:
     """The model is loaded only if something is left. Failures are not saved."""
-    keys = [digest([identity, vars(sampling), messages]) for messages, sampling in questions]
+    keys = [digest([identity, sampling.key, messages]) for messages, sampling in questions]
     answers = {
-        row["key"]: Generation(row["text"], cut_short=row["cut_short"])
+        row["key"]: Generation(row["text"], row.get("reasoning", ""), row["cut_short"])
         for row in recover_jsonl(file)
     }
     waiting: dict[Sampling, dict[str, Sequence[Message]]] = defaultdict(dict)
@@ -33,9 +32,9 @@ def ask(
             waiting[sampling][key] = messages
     for sampling, group in waiting.items():
         order = list(group)
-        for at, answer in progress(load().generate([*group.values()], sampling), label, len(order)):
+        for at, answer in generate_with_progress(load(), [*group.values()], sampling, label):
             answers[order[at]] = answer
             if not answer.error and is_usable(answer):
                 row = {"key": order[at], "text": answer.text, "cut_short": answer.cut_short}
-                append_jsonl(file, row)
+                append_jsonl(file, {**row, "reasoning": answer.reasoning})
     return [answers[key] for key in keys]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from autorule.chat import Response
+from autorule.chat import Response, join_thinking
 from autorule.config import Config, ServedModelConfig
 from autorule.data.readers import read_records
 from autorule.errors import UsageError
@@ -36,7 +36,10 @@ class Policy:
         self._config, self.name = config, name or spec
         self._origin: Endpoint | Pretrained | dict[str, str] | None = None
         if served := _ENDPOINT.fullmatch(spec):
-            values = {**served.groupdict(), "api_key_env": config.eval.api_key_env}
+            values = {
+                **served.groupdict(),
+                **config.eval.model_dump(include={"api_key_env", "extra_body"}),
+            }
             self._origin = Endpoint(ServedModelConfig.parse(values, "--policy"), "policy")
             self.name = self._origin.identity
         elif spec == ALPACA_EVAL or Path(spec).is_file():
@@ -51,7 +54,8 @@ class Policy:
         origin = self._origin
         if isinstance(origin, Endpoint):
             # Two servers may hold two checkpoints under one name, and here that is the question.
-            return f"{origin.identity}@{digest(origin.urls)[:8]}"
+            extra = self._config.eval.extra_body
+            return f"{origin.identity}@{digest([*origin.urls, *extra.items()])[:8]}"
         return origin.identity if isinstance(origin, Pretrained) else f"replies@{digest(origin)}"
 
     def reply(self, items: Sequence[Item], file: Path) -> tuple[list[Reply], list[str]]:
@@ -67,18 +71,28 @@ class Policy:
             else:
                 answers = [self._stored(item) for item, _ in asked] if turn == 1 else []
             new = [
-                Reply(item, turn, Response(prompt, answer.text), answer.cut_short)
+                Reply(item, turn, Response(prompt, self._text(answer)), answer.cut_short)
                 for (item, prompt), answer in zip(asked, answers, strict=False)
                 if not answer.error
             ]
             replies += new
             failures += [answer.error for answer in answers if answer.error]
             asked = [
-                (r.item, (*r.response.messages, {"role": "user", "content": r.item.follow_up}))
+                (
+                    r.item,
+                    (
+                        *r.response.without_thinking().messages,
+                        {"role": "user", "content": r.item.follow_up},
+                    ),
+                )
                 for r in new
                 if r.item.follow_up
             ]
         return replies, failures
+
+    def _text(self, answer: Generation) -> str:
+        is_wanted = self._config.reward.include_thinking
+        return join_thinking(answer.reasoning, answer.text) if is_wanted else answer.text
 
     def _sampling(self, item: Item) -> Sampling:
         settings = self._config.eval

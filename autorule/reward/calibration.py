@@ -7,9 +7,9 @@ from typing import Protocol
 
 import numpy as np
 
-from autorule.chat import Response
+from autorule.chat import Response, as_scored
 from autorule.console import warn
-from autorule.data import Splits
+from autorule.data import PreferencePair, Splits
 from autorule.errors import AutoRuleError, UsageError
 from autorule.files import read_versioned, write_json
 
@@ -24,6 +24,15 @@ class Scorer(Protocol):
     def score(self, responses: Sequence[Response]) -> np.ndarray: ...
 
 
+def score_pairs(
+    model: Scorer, pairs: Sequence[PreferencePair], include_thinking: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The raw scores of the chosen replies, and of the rejected ones."""
+    chosen = as_scored((pair.chosen_response for pair in pairs), include_thinking)
+    rejected = as_scored((pair.rejected_response for pair in pairs), include_thinking)
+    return model.score(chosen), model.score(rejected)
+
+
 @dataclass(frozen=True)
 class Calibration:
     mean: float = 0.0
@@ -31,7 +40,7 @@ class Calibration:
     chosen_quantiles: tuple[float, ...] = ()  # Of raw scores, at each whole percent from 0 to 100.
 
     @classmethod
-    def fit(cls, model: Scorer, splits: Splits | None) -> "Calibration":
+    def fit(cls, model: Scorer, splits: Splits | None, include_thinking: bool) -> "Calibration":
         if splits is None or not splits.has_pairs:
             warn("there are no pairs to standardise the reward model on; using its raw scores.")
             return cls()
@@ -39,8 +48,8 @@ class Calibration:
         if len(pairs) < _MIN_PAIRS:
             warn(f"the select split has {len(pairs)} pairs; standardising on training pairs too.")
             pairs += splits.train.first(256).pairs
-        chosen = model.score([pair.chosen_response for pair in pairs])
-        both = np.concatenate([chosen, model.score([pair.rejected_response for pair in pairs])])
+        chosen, rejected = score_pairs(model, pairs, include_thinking)
+        both = np.concatenate([chosen, rejected])
         if not both.std() > 0:
             raise AutoRuleError(
                 "The reward model's scores are all equal, or some are missing. Check its server, "

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from autorule.chat import Response
+from autorule.chat import Response, as_scored
 from autorule.config import Config, RewardConfig
 from autorule.data import to_response
 from autorule.errors import AutoRuleError, UsageError
@@ -18,7 +18,7 @@ from autorule.reward import opening
 from autorule.reward.calibration import Calibration, Scorer
 from autorule.reward.scores import Scores, rule_mean
 from autorule.rules import Rule, RuleSet
-from autorule.run import load_config
+from autorule.settings import load_config
 
 _MAX_DEAD_BATCHES = 3
 
@@ -87,7 +87,7 @@ class Reward:
         """One combined function: TRL counts a `None` beside a second reward as 0."""
         responses = to_responses(prompts, completions)
         scores = self.evaluate(responses)
-        if dead := self._dead_batches.record(responses, scores):
+        if dead := self._dead_batches.record(self.as_scored(responses), scores):
             raise AutoRuleError(
                 f"The judge failed on {dead} batches in a row: {scores.failure}\n"
                 "Fix the judge, and run the command again."
@@ -106,8 +106,12 @@ class Reward:
     def evaluate(self, responses: Sequence[Response]) -> Scores:
         return self.combine(*self.observe(responses))
 
+    def as_scored(self, responses: Sequence[Response]) -> list[Response]:
+        return as_scored(responses, self._settings.include_thinking)
+
     def observe(self, responses: Sequence[Response]) -> tuple[Verdicts, np.ndarray | None]:
         """The costly part: the verdicts, and the reward model's raw scores."""
+        responses = self.as_scored(responses)
         if self.model is None:
             return self._timed_verdicts(responses), None
         if not self.judge.is_remote:  # Both would want the same processor.

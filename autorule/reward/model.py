@@ -1,6 +1,7 @@
 """Load a reward model and score responses with it."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,8 @@ from autorule.hardware import Hardware
 from autorule.models import (
     Pretrained,
     context_length,
-    for_inference,
     is_classifier,
-    outside_sharding,
+    load_for_inference,
 )
 
 _BATCH_TOKENS = 16384
@@ -94,8 +94,7 @@ def _load(source: Pretrained, dtype: str) -> Any:
 
 class RewardModel:
     def __init__(self, source: Pretrained, config: RewardModelConfig, hardware: Hardware) -> None:
-        with outside_sharding():
-            self._model = for_inference(_load(source, hardware.dtype), hardware)
+        self._model = load_for_inference(partial(_load, source), hardware)
         self._encoder = RewardEncoder(source.tokenizer(), self._model.config, config.max_tokens)
         self._pad_id = self._model.config.get_text_config().pad_token_id
         # Without a pad token the model cannot find where a padded row ends.

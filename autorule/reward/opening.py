@@ -47,7 +47,14 @@ def open_reward_model(config: Config) -> tuple[Scorer | None, Calibration | None
         if not config.reward_model.model or measured == source.identity:
             return model, Calibration.load(run.calibration)
     splits = load_splits(config.data, config.seed) if config.data.source else None
-    return model, Calibration.fit(model, splits)
+    return model, Calibration.fit(model, splits, config.reward.include_thinking)
+
+
+def reward_model_settings(config: Config) -> dict[str, Any]:
+    """All that can change its scores, besides its identity."""
+    named = config.reward_model
+    thinking = {"include_thinking": True} if config.reward.include_thinking else {}
+    return {"max_tokens": named.max_tokens, **named.outcome_settings(), **thinking}
 
 
 def reward_recipe(config: Config) -> Recipe:
@@ -58,7 +65,7 @@ def reward_recipe(config: Config) -> Recipe:
     if rules.needs_judge:
         settings["judge"], models["judge"] = judge_settings(config), judge_identity(config)
     if source := reward_model_source(config):
-        settings["reward_model"] = {"max_tokens": config.reward_model.max_tokens}
+        settings["reward_model"] = reward_model_settings(config)
         models["reward_model"] = source.identity
     return Recipe(settings, {"rules": rules.hash}, models, config.seed)
 

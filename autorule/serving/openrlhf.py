@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from autorule.chat import ChatEncoder, Message, Response
+from autorule.chat import THINK_OPEN, ChatEncoder, Message, Response
 from autorule.data import to_response
 from autorule.errors import UsageError
 
@@ -36,6 +36,8 @@ def read_sample(query: Any, prompt: Any, policy: ChatEncoder | None, where: str)
         with suppress(UsageError):  # A system message that the template wrote is not the user's.
             if policy.render(messages[1:], for_reply=True) == prompt:
                 messages = messages[1:]
+    if prompt.rstrip().endswith(THINK_OPEN):  # The template opened the reply's think block.
+        reply = THINK_OPEN + reply
     return to_response(messages, _without_ending(reply), where)
 
 

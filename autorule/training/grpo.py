@@ -106,7 +106,9 @@ class Grpo:
         self._arguments.model_init_kwargs["revision"] = policy.revision
         trainer = GRPOTrainer(
             model=policy.location,
-            reward_funcs=TrainingReward(reward, config.grpo, checkpoints, sampler),
+            reward_funcs=TrainingReward(
+                reward, config.grpo, checkpoints, sampler, ChatEncoder(tokenizer)
+            ),
             args=self._arguments,
             train_dataset=_dataset(prompts, tokenizer),
             eval_dataset=samples,

@@ -10,7 +10,7 @@ import numpy as np
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
-from autorule.chat import Response
+from autorule.chat import ChatEncoder, Response
 from autorule.config import GrpoConfig
 from autorule.console import say
 from autorule.errors import AutoRuleError
@@ -47,7 +47,9 @@ class TrainingReward:
         settings: GrpoConfig,
         checkpoints: Checkpoints,
         sampler: Sampler | None,
+        encoder: ChatEncoder,
     ) -> None:
+        self._encoder = encoder
         self.__name__ = reward.__name__
         self._reward, self._settings = reward, settings
         self._checkpoints, self._sampler = checkpoints, sampler
@@ -63,12 +65,13 @@ class TrainingReward:
         **_: Any,
     ) -> list[float | None]:
         responses = to_responses(prompts, completions)
+        responses = list(map(self._encoder.with_think_tags, responses, completion_ids))
         if sample is not None and self._sampler:
             return self._sampler.score(sample, responses)
         if self._checkpoints.is_undoing or not (slices := self._patiently(responses)):
             return [None] * len(responses)
 
-        everyones = [response for each in slices for response in each.responses]
+        everyones = self._reward.as_scored([r for each in slices for r in each.responses])
         scores = self._combined(slices)
         if dead := self._dead_batches.record(everyones, scores):
             self._checkpoints.abandon_step(

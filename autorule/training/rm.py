@@ -10,15 +10,16 @@ from transformers import set_seed
 from trl import RewardConfig, RewardTrainer
 
 from autorule import stats
+from autorule.chat import as_scored
 from autorule.config import Config
 from autorule.console import is_main_process, say
 from autorule.data import Splits
 from autorule.errors import AutoRuleError, UsageError
 from autorule.files import write_json
 from autorule.models import Pretrained, release_memory
-from autorule.reward.calibration import Calibration
+from autorule.reward.calibration import Calibration, score_pairs
 from autorule.reward.model import RewardEncoder, collate, require_reward_model
-from autorule.reward.opening import load_scorer
+from autorule.reward.opening import load_scorer, reward_model_settings
 from autorule.run import FORMAT, Recipe, Run
 from autorule.training import arguments
 from autorule.training.fitting import fit
@@ -47,7 +48,7 @@ class RewardModelling:
 
     def recipe(self) -> Recipe:
         config, splits = self._config, self._splits
-        settings: dict[str, Any] = {"reward_model": {"max_tokens": config.reward_model.max_tokens}}
+        settings: dict[str, Any] = {"reward_model": reward_model_settings(config)}
         inputs = {
             "pairs": splits.train.hash,
             "select": splits.select.hash,
@@ -81,8 +82,9 @@ class RewardModelling:
         encoder = RewardEncoder(tokenizer, self._base().config(), limit)
         rows, cut = [], 0
         for pair in self._splits.train.pairs:
-            chosen, chosen_cut = encoder.encode(pair.chosen_response)
-            rejected, rejected_cut = encoder.encode(pair.rejected_response)
+            sides = (pair.chosen_response, pair.rejected_response)
+            scored = as_scored(sides, self._config.reward.include_thinking)
+            (chosen, chosen_cut), (rejected, rejected_cut) = map(encoder.encode, scored)
             cut += chosen_cut or rejected_cut
             # The two id columns tell TRL that the rows are already tokenized.
             ids = {"chosen_ids": chosen["input_ids"], "rejected_ids": rejected["input_ids"]}
@@ -112,11 +114,11 @@ class RewardModelling:
 
     def _measure(self, source: Pretrained) -> None:
         model = load_scorer(source, self._config)
-        Calibration.fit(model, self._splits).save(self._run.calibration)
+        include_thinking = self._config.reward.include_thinking
+        Calibration.fit(model, self._splits, include_thinking).save(self._run.calibration)
         accuracy = None
         if pairs := self._splits.test.pairs:
-            chosen = model.score([pair.chosen_response for pair in pairs])
-            rejected = model.score([pair.rejected_response for pair in pairs])
+            chosen, rejected = score_pairs(model, pairs, include_thinking)
             if np.isnan(wins := stats.wins(chosen - rejected)).any():
                 raise AutoRuleError(
                     "The reward model left some replies unscored. Check its server."
