@@ -1,6 +1,7 @@
 """What each command runs: which stages, on which rules, into which directory."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from autorule import rules
 from autorule.config import Config
 from autorule.console import say
 from autorule.data import Splits, dataset_name, load_splits
+from autorule.data.power import Power
 from autorule.errors import UsageError
 from autorule.extraction import Extraction
 from autorule.extraction.planning import Step
@@ -15,6 +17,7 @@ from autorule.judge import judge_identity
 from autorule.llm import Endpoint
 from autorule.run import STAGES, Run
 from autorule.runner import Runner, Stage
+from autorule.settings import check_split
 
 TRAINING_STAGES = ("sft", "rm", "grpo")
 _JUDGED_STAGES = ("select", "audit", "grpo", "eval")
@@ -27,18 +30,18 @@ def run_all(config: Config, after: Callable[[str, Run], None], accept_changes: b
         say(config.intro.strip() + "\n")
     names = [name for name in STAGES if _is_wanted(name, config)]
     rule_file = run.extracted_rules if config.rules is None else _checked(rules.find(config.rules))
-    _run_stages(
-        names,
-        config.with_values({"rules": rule_file}),
-        Runner(run, after, accept_changes=accept_changes),
-    )
+    _run_stages(names, config.with_values({"rules": rule_file}), accept_changes, after)
     return run
 
 
-def extract(config: Config) -> Path:
-    """Returns the rule file: in the run, or with no `out`, the next version under `./rules`."""
-    run = _run_alone("extract", config, config.out)
-    return run.extracted_rules if config.out else _published(run.extracted_rules)
+def extract(config: Config) -> tuple[Path, Power]:
+    """The rule file is in the run or, with no `out`, the next version under `./rules`."""
+    splits = _load_data(config)
+    power = _announce_power(splits, config)
+    run = _run_one(
+        "extract", splits, config, config.out, partial(_build, "extract", config, splits)
+    )
+    return run.extracted_rules if config.out else _published(run.extracted_rules), power
 
 
 def audit(config: Config, out: str | None) -> Run:
@@ -54,10 +57,10 @@ def select(config: Config, out: str | None) -> tuple[Run, Path]:
 def evaluate(config: Config, out: str | None) -> Run:
     from autorule.evaluation.stage import Evaluation
 
-    own = config.with_values({"out": config.out or out})
     out = out or (None if config.eval.policies else config.out)  # A run's own policies stay in it.
-    subject = dataset_name(config.eval.source or config.data.source or "prompts")
-    return _run_one("eval", subject, own, out, lambda run: Evaluation(own, run))
+    asks_own = config.data.source and not config.eval.source
+    splits = load_splits(config.data, config.seed, for_training=False) if asks_own else None
+    return _run_one("eval", splits, config, out, lambda run: Evaluation(config, run))
 
 
 def train(
@@ -68,7 +71,7 @@ def train(
     run = Run(str(config.out))
     if not names:
         return run.path
-    _run_stages(names, config, Runner(run, accept_changes=accept_changes))
+    _run_stages(names, config, accept_changes)
     last = run.stage(names[-1])
     return last.model if last.model.exists() else last.path
 
@@ -79,13 +82,16 @@ def plan_training(config: Config, stage: str | None, processes: int) -> dict[str
 
     names, config = _training_job(config, stage, None)
     splits, run = _load_data(config), Run(str(config.out))
+    check_split(run, splits, config)
     kinds: dict[str, Any] = {"sft": Sft, "rm": RewardModelling, "grpo": Grpo}
     stages = {name: kinds[name](config, splits, run, processes) for name in names}
     return {name: each.plan() for name, each in stages.items()}
 
 
 def plan_extraction(config: Config) -> list[Step]:
-    return Extraction(config, _load_data(config), Path()).plan()
+    splits = _load_data(config)
+    _announce_power(splits, config)
+    return Extraction(config, splits, Run(config.out or ".").stage("extract").path).plan()
 
 
 def _training_job(
@@ -104,7 +110,7 @@ def _training_job(
     allowed = TRAINING_STAGES[: TRAINING_STAGES.index(stop_after or "grpo") + 1]
     names = [name for name in names if name in allowed]
     if "grpo" in names:
-        config = config.with_values({"rules": _checked(_training_rules(config, run))})
+        config = config.with_values({"rules": _checked(_training_rules(config))})
         say(f"Rules: {config.rules}")
     return names, config
 
@@ -122,15 +128,12 @@ def _is_wanted(name: str, config: Config) -> bool:
     return optional.get(name, True)
 
 
-def _training_rules(config: Config, run: Run) -> Path:
-    grpo = run.stage("grpo")
+def _training_rules(config: Config) -> Path:
     if config.rules:
         return rules.find(config.rules)
-    if grpo.last_checkpoint and not grpo.finished:
-        return run.pinned_rules  # A newer version must not change a run that is under way.
     source = config.data.source or "SOURCE"
     folder = rules.LOCAL_RULES / dataset_name(source)
-    if found := run.latest_rules() or rules.latest(folder):
+    if found := rules.latest(folder):
         return found
     raise UsageError(
         f"There are no rules under ./{folder}. "
@@ -151,6 +154,13 @@ def _load_data(config: Config) -> Splits:
     splits = load_splits(config.data, config.seed)
     say(str(splits))
     return splits
+
+
+def _announce_power(splits: Splits, config: Config) -> Power:
+    power = Power.of(splits, config.select)
+    if splits.has_pairs:
+        say(str(power))
+    return power
 
 
 def _build(name: str, config: Config, splits: Splits, run: Run) -> Stage:
@@ -176,22 +186,29 @@ def _build(name: str, config: Config, splits: Splits, run: Run) -> Stage:
 
 def _run_alone(name: str, config: Config, out: str | None) -> Run:
     splits = _load_data(config)
-    return _run_one(name, splits.name, config, out, lambda run: _build(name, config, splits, run))
+    return _run_one(name, splits, config, out, partial(_build, name, config, splits))
 
 
 def _run_one(
-    name: str, subject: str, config: Config, out: str | None, build: Callable[[Run], Stage]
+    name: str, splits: Splits | None, config: Config, out: str | None, build: Callable[[Run], Stage]
 ) -> Run:
-    """Leaves an existing `config.yaml` as it is, since that describes the whole run."""
+    subject = dataset_name(str(config.data.source) if splits else config.eval.source or "prompts")
     # Named for the recipe, so that the same command continues and another starts anew.
     run = Run(out or f"runs/{name}-{subject}-{build(Run('.')).recipe().hash[:8]}")
-    Runner(run, saves_config=not run.config.exists()).execute({name: (build(run), config)})
+    Runner(run, splits).execute({name: (build(run), config)})
     return run
 
 
-def _run_stages(names: Sequence[str], config: Config, runner: Runner) -> None:
+def _run_stages(
+    names: Sequence[str],
+    config: Config,
+    accept_changes: bool,
+    after: Callable[[str, Run], None] = lambda name, run: None,
+) -> None:
     # Everything that can be checked is checked first, not hours in.
-    splits, run = _load_data(config), runner.run
+    splits, run = _load_data(config), Run(str(config.out))
+    if "select" in names and not run.stage("select").finished:
+        _announce_power(splits, config)
     if any(name in _JUDGED_STAGES and not run.stage(name).finished for name in names):
         _require_judge(config)
     stages = {}
@@ -199,7 +216,7 @@ def _run_stages(names: Sequence[str], config: Config, runner: Runner) -> None:
         stages[name] = _build(name, config, splits, run), config
         if name == "select":
             config = config.with_values({"rules": run.selected_rules})
-    runner.execute(stages)
+    Runner(run, splits, after, accept_changes).execute(stages)
 
 
 def _require_judge(config: Config) -> None:

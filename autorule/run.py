@@ -13,9 +13,8 @@ from typing import Any
 from autorule.config import Config, ModelConfig
 from autorule.console import is_main_process, process_count
 from autorule.errors import UsageError
-from autorule.files import digest, read_versioned, write_atomic, write_json
+from autorule.files import digest, read_versioned, write_json
 from autorule.locking import exclusive
-from autorule.yamls import dump_yaml
 
 FORMAT = 1
 STAGES = ("extract", "sft", "rm", "select", "audit", "grpo", "eval")
@@ -48,6 +47,11 @@ class Recipe:
             {**self.models, **(models or {})},
             self.seed,
         )
+
+    def without(self, role: str) -> "Recipe":
+        settings = {key: value for key, value in self.settings.items() if key != role}
+        models = {key: value for key, value in self.models.items() if key != role}
+        return Recipe(settings, self.inputs, models, self.seed)
 
     def as_json(self) -> dict[str, Any]:
         return json.loads(json.dumps(vars(self)))
@@ -83,6 +87,11 @@ class StageFolder:
 
     def record(self) -> dict[str, Any]:
         return read_versioned(self._marker, FORMAT)
+
+    def recorded(self) -> dict[str, Any]:
+        """The recipe that it finished with, or else began with. Empty if it never began."""
+        files = [file for file in (self._marker, self._attempt) if file.exists()]
+        return read_versioned(files[0], FORMAT) if files else {}
 
     def needs_running(self, recipe: Recipe, *, accept_changes: bool = False) -> bool:
         """False if it finished with this recipe. Refuses to mix work from two recipes."""
@@ -148,6 +157,7 @@ class Run:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.config = self.path / "config.yaml"
+        self.split = self.path / "split.json"
         self.extracted_rules = self.path / "extract" / "rules.yaml"
         self.selected_rules = self.path / "select" / "rules.yaml"
         self.audited_rules = self.path / "audit" / "rules.yaml"
@@ -159,6 +169,15 @@ class Run:
         self.eval_outputs = self.path / "eval" / "outputs.jsonl"
         self.eval_judgments = self.path / "eval" / "judgments.jsonl"
         self.report = self.path / "report.html"
+
+    @property
+    def exists(self) -> bool:
+        """A folder of the user's may hold a `config.yaml` too, so a stage must have begun."""
+        return self.config.is_file() and any(self.stage(name).recorded() for name in STAGES)
+
+    @property
+    def has_work(self) -> bool:
+        return any(each.finished or each.last_checkpoint for each in map(self.stage, STAGES))
 
     def stage(self, name: str) -> StageFolder:
         return StageFolder(self.path / name)
@@ -178,10 +197,6 @@ class Run:
             return ModelConfig(model=str(sft.model))
         return config.policy
 
-    def save_config(self, config: Config) -> None:
-        if is_main_process():
-            write_atomic(self.config, dump_yaml(config.model_dump(mode="json")))
-
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep a second command out."""
@@ -192,19 +207,6 @@ class Run:
             raise UsageError(f"{self.path} is a file. Give --out a directory.")
         with exclusive(self.path):
             yield
-
-
-def load_config(
-    file: str | Path | None, overrides: Mapping[str, Any], for_gpu: bool = False
-) -> Config:
-    """Like `Config.load`, but a run's own config refers to that run, wherever it has moved."""
-    own: dict[str, Any] = {}
-    run = Run(Path(file or "").parent)
-    if file and Path(file).name == run.config.name and any(run.path.glob("*/stage.json")):
-        own["out"] = run.path
-        if run.stage("grpo").finished:
-            own["rules"] = run.pinned_rules
-    return Config.load(file, {**own, **overrides}, for_gpu)
 
 
 def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -3,13 +3,16 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Protocol
 
 from autorule.config import Config
 from autorule.console import is_main_process, say
+from autorule.data import Splits
 from autorule.errors import UsageError
 from autorule.models import hide_brief_progress_bars, release_memory
 from autorule.run import Recipe, Run, StageFolder
+from autorule.settings import check_split, save_config, save_split
 
 
 class Stage(Protocol):
@@ -27,8 +30,8 @@ class Stage(Protocol):
 @dataclass(frozen=True)
 class Runner:
     run: Run
+    splits: Splits | None  # None where the stage reads no pairs of the run's.
     after: Callable[[str, Run], None] = lambda name, run: None
-    saves_config: bool = True
     accept_changes: bool = False
 
     def execute(self, stages: dict[str, tuple[Stage, Config]]) -> None:
@@ -36,13 +39,25 @@ class Runner:
         hide_brief_progress_bars()
         names = list(stages)
         with self.run.locked():
+            config = stages[names[0]][1]
+            is_own_data = bool(self.splits and check_split(self.run, self.splits, config))
+
+            @cache
+            def remember() -> None:
+                save_config(self.run, config, names, keeps_data=not is_own_data)
+                if self.splits and is_own_data:
+                    save_split(self.run, self.splits)
+
             for number, name in enumerate(names, 1):
-                self._execute_one(name, f"[{number}/{len(names)}] {name}", *stages.pop(name))
+                title = f"[{number}/{len(names)}] {name}"
+                self._execute_one(name, title, *stages.pop(name), remember)
                 if is_main_process():
                     self.after(name, self.run)
                 release_memory()
 
-    def _execute_one(self, name: str, title: str, stage: Stage, config: Config) -> None:
+    def _execute_one(
+        self, name: str, title: str, stage: Stage, config: Config, remember: Callable[[], None]
+    ) -> None:
         folder, recipe = self.run.stage(name), stage.recipe()
         is_needed = self._is_needed(name, folder, recipe, config)
         _wait_for_all_ranks()  # Every rank must decide before the first one writes.
@@ -50,8 +65,7 @@ class Runner:
             say(f"{title}: already finished.")
             return
         say(f"\n{title}")
-        if self.saves_config:
-            self.run.save_config(config)
+        remember()
         folder.start(recipe)
         folder.finish(recipe, stage.execute())
         _wait_for_all_ranks()
@@ -59,7 +73,12 @@ class Runner:
     def _is_needed(self, name: str, folder: StageFolder, recipe: Recipe, config: Config) -> bool:
         grpo = self.run.stage("grpo")
         is_under_way = grpo.last_checkpoint and not grpo.finished
-        if name == "rm" and config.reward_model.model and is_under_way and folder.differs(recipe):
+        is_measured = name in ("select", "audit") and folder.finished
+        had_none = is_measured and "reward_model" not in folder.record()["models"]
+        if had_none and not config.reward_model.model:  # The run may have trained one since.
+            recipe = recipe.without("reward_model")
+        is_new = not folder.finished or folder.differs(recipe)
+        if name == "rm" and config.reward_model.model and is_under_way and is_new:
             if self.accept_changes:  # A ready one is only standardised, so no training is lost.
                 return True
             raise UsageError(

@@ -140,7 +140,7 @@ def test_a_changed_reward_is_refused_unless_accepted(train, serve, cross_encoder
         "reward.alpha: default -> 1.0": sets(reward__alpha=1),
         "models.judge: scripted -> other": ["--judge=other"],
         "inputs.rules": ["--rules=other.txt"],
-        "models.reward_model": ["--reward-model", cross_encoder],
+        "another reward model": ["--reward-model", cross_encoder],
     }
     for named, flags in changes.items():
         refusal = train(*again, *flags, expect=2).err

@@ -86,7 +86,8 @@ def test_the_node_script_trains_two_processes(tiny_config, rules_file):
     assert len(read_rows("run/grpo/samples/step-2.jsonl")) == 3
     started = [read_json(f"vllm-{port}.json") for port in (judge, judge + 1, rollouts)]
     assert [each["CUDA_VISIBLE_DEVICES"] for each in started] == ["6", "7", "4,5"]
-    assert {"--model=run/sft/model", "--tensor-parallel-size=2"} <= set(started[2]["arguments"])
+    model = f"--model={Path('run/sft/model').absolute()}"
+    assert {model, "--tensor-parallel-size=2"} <= set(started[2]["arguments"])
 
 
 def served(config):

@@ -1,15 +1,13 @@
 """`autorule audit` and `autorule select`."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from autorule import rules as rule_files
-from autorule.cli import findings, options
+from autorule.cli import findings, next_step, options
 from autorule.config import Config
 from autorule.errors import UsageError
-from autorule.run import Run
 
 
 def audit(
@@ -29,14 +27,16 @@ def audit(
 ) -> None:
     """Measure rules on held-out pairs, and try to game them."""
     settings = _settings(
-        config, assignments, out, Run(out or ".").latest_rules() if out else None,
+        config, assignments, stage="audit", out=out,
         rules=rules, dataset=dataset, judge=judge, judge_url=judge_url, reward_model=reward_model,
         columns=columns, skip_bad_rows=skip_bad_rows,
     )  # fmt: skip
 
     from autorule import pipeline
 
-    findings.print_audit(pipeline.audit(settings, out), examples=examples)
+    run = pipeline.audit(settings, out)
+    findings.print_audit(run, examples=examples)
+    next_step.after("audit", run)
 
 
 def select(
@@ -62,9 +62,8 @@ def select(
     assignments: options.Assignments = None,
 ) -> None:
     """Keep the rules that predict the labels, in DIR/select or as the next version in ./rules."""
-    extracted = out and Run(out).stage("extract").finished
     settings = _settings(
-        config, assignments, out, Run(out or ".").extracted_rules if extracted else None,
+        config, assignments, stage="select", out=out,
         rules=rules, dataset=dataset, judge=judge, judge_url=judge_url, reward_model=reward_model,
         max_rules=max_rules, weights=weights, refine=refine, pairs=pairs, teacher=teacher,
         teacher_url=teacher_url, columns=columns, skip_bad_rows=skip_bad_rows,
@@ -72,18 +71,13 @@ def select(
 
     from autorule import pipeline
 
-    findings.print_selection(*pipeline.select(settings, out))
+    run, rule_file = pipeline.select(settings, out)
+    findings.print_selection(run, rule_file)
+    next_step.after("select", run)
 
 
-def _settings(
-    file: str | None,
-    assignments: list[str] | None,
-    out: str | None,
-    runs_own_rules: Path | None,
-    **flags: Any,
-) -> Config:
-    config = options.settings(file or options.config_of(out), assignments, **flags)
-    named = flags["rules"] or runs_own_rules or config.rules
-    if named is None:
+def _settings(file: str | None, assignments: list[str] | None, **flags: Any) -> Config:
+    config = options.settings(file, assignments, **flags)
+    if config.rules is None:
         raise UsageError("No rule file is named. Pass --rules; `autorule rules list` shows some.")
-    return config.with_values({"rules": rule_files.find(named), "out": config.out or out})
+    return config.with_values({"rules": rule_files.find(config.rules)})

@@ -1,13 +1,15 @@
 """`autorule data`."""
 
 import json
+from dataclasses import asdict
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from autorule.cli import options
+from autorule.cli import next_step, options
 from autorule.cli.display import one_line, percent, print_table
+from autorule.config import Config
 from autorule.console import printable, say
 
 if TYPE_CHECKING:
@@ -41,12 +43,18 @@ def inspect(
 ) -> None:
     """Show the layout, counts, drops, lengths and a sample. Check that its winner is right."""
     from autorule.data import inspection
+    from autorule.data.power import Power
 
-    report = inspection.inspect(_load(source, config, assignments, columns, skip_bad_rows))
+    splits, settings = _load(source, config, assignments, columns, skip_bad_rows)
+    report = inspection.inspect(splits)
+    power = Power.of(splits, settings.select) if splits.has_pairs else None
     if as_json:
-        print(json.dumps(report, indent=2))
+        print(json.dumps({**report, "power": power and asdict(power)}, indent=2))
     else:
         _print_report(report)
+    if power and not as_json:
+        print(f"\n{power}")
+        next_step.name("extract", *next_step.same_data(settings), "--out", f"runs/{splits.name}")
 
 
 @app.command()
@@ -59,7 +67,7 @@ def export(
     assignments: options.Assignments = None,
 ) -> None:
     """Write the usable rows to stdout, as JSONL in TRL's conversational form."""
-    splits = _load(source, config, assignments, columns, skip_bad_rows)
+    splits, _ = _load(source, config, assignments, columns, skip_bad_rows)
     say(str(splits))
     parts = [part for name, part in splits.parts.items() if split in (None, name)]
     for scan in {id(part.source): part.source for part in parts}.values():
@@ -73,13 +81,13 @@ def export(
 
 def _load(
     source: str, file: str | None, assignments: list[str] | None, columns: Any, skip: bool | None
-) -> "Splits":
+) -> tuple["Splits", Config]:
     from autorule.data import load_splits
 
     config = options.settings(
         file, assignments, dataset=source, columns=columns, skip_bad_rows=skip
     )
-    return load_splits(config.data, config.seed, for_training=False)
+    return load_splits(config.data, config.seed, for_training=False), config
 
 
 def _print_report(report: dict[str, Any]) -> None:

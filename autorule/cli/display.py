@@ -32,11 +32,16 @@ def print_rules(path: Path) -> None:
     if origin.teacher:
         teacher = origin.teacher.partition("@")[0]
         print(printable(f"Extracted from {origin.pairs} pairs of {origin.dataset} by {teacher}."))
+    if origin.answers:
+        disputes = f", and {origin.disputed} disputed the label" if origin.disputed else ""
+        print(f"{origin.chains} of its {origin.answers} answers held a reasoning chain{disputes}.")
     if origin.note:
         print(printable(origin.note))
     print()
     rows = [[r.text, str(len(r.pairs) or "-"), f"{r.weight:g}", r.id] for r in rule_set.rules]
     print_table(["Rule", "Pairs", "Weight", "Id"], rows)
+    for first, second in rule_set.contradictions:
+        print(printable(f'The teacher says that "{first.text}" contradicts "{second.text}"'))
 
 
 def one_line(text: str, limit: int = 400) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from autorule.cli import options, outcome
+from autorule.cli import next_step, options, outcome
 from autorule.errors import UsageError
 from autorule.run import Run
 
@@ -42,14 +42,16 @@ def evaluate(
 ) -> None:
     """Compare policies with a baseline on held-out prompts."""
     settings = options.settings(
-        config or options.config_of(out), assignments, policies=policies, baseline=baseline,
+        config, assignments, out=out, policies=policies, baseline=baseline,
         prompts=prompts, evaluator=evaluator, evaluator_url=evaluator_url, difficulty=difficulty,
         rules=rules, judge=judge, judge_url=judge_url, dataset=dataset,
     )  # fmt: skip
 
     from autorule import pipeline
 
-    outcome.print_evaluation(pipeline.evaluate(settings, out))
+    run = pipeline.evaluate(settings, out)
+    outcome.print_evaluation(run)
+    next_step.after("eval", run)
 
 
 def winrate(
@@ -91,3 +93,4 @@ def report(
     from autorule.report import write_report
 
     print(write_report([Run(each) for each in directories], output, with_text=text))
+    next_step.after_report(Run(directories[0]))

@@ -45,7 +45,7 @@ def print_audit(run: Run, *, examples: bool = False) -> None:
     print()
     _print_targets(metrics)
     conclusion = metrics["conclusion"]
-    print(f"\n{conclusion['finding']}\nNext: {conclusion['next']}\nEvery figure is in {path}")
+    print(f"\n{conclusion['finding']}\nAdvice: {conclusion['next']}\nEvery figure is in {path}")
 
 
 def print_selection(run: Run, rule_file: Path, *, with_test: bool = True) -> None:

@@ -1,12 +1,10 @@
 """Flags that several commands share. Each is shorthand for one `--set`."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from autorule.config import Config, parse_assignments
-from autorule.run import Run, load_config
 
 _KEYS = {
     "dataset": "data.source",
@@ -50,28 +48,28 @@ SkipBadRows = Annotated[
 ]
 Pairs = Annotated[int | None, flag("N", "How many training pairs the teacher studies.")]
 Teacher = Annotated[str | None, flag("MODEL", "The model that writes the rules.")]
-TeacherUrl = Annotated[str | None, flag("URL", "Its OpenAI base URL, ending in /v1.")]
+TeacherUrl = Annotated[str | None, flag("URL", "Its OpenAI base URL, usually ending in /v1.")]
 Judge = Annotated[str | None, flag("MODEL", "The chat or entailment model that checks rules.")]
-JudgeUrl = Annotated[str | None, flag("URL", "Its OpenAI base URL, ending in /v1.")]
+JudgeUrl = Annotated[str | None, flag("URL", "Its OpenAI base URL, usually ending in /v1.")]
 Policy = Annotated[str | None, flag("MODEL", "The model to train.")]
 RewardModel = Annotated[str | None, flag("MODEL", "A ready reward model, used as it is.")]
 Rules = Annotated[str | None, flag("FILE", "A rule file, or a name from `autorule rules list`.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print all of it as JSON.")]
 Input = Annotated[str, flag("FILE", "JSONL rows of prompt and response.", "--input")]
-Out = Annotated[str | None, flag("DIR", "The run directory.")]
+Out = Annotated[str | None, flag("DIR", "The run directory. An existing run keeps its settings.")]
 
 
 def settings(
-    file: str | None, assignments: list[str] | None, for_gpu: bool = False, **flags: Any
+    file: str | None,
+    assignments: list[str] | None,
+    *,
+    stage: str = "grpo",
+    recipe: str | None = None,
+    for_gpu: bool = False,
+    **flags: Any,
 ) -> Config:
+    from autorule.settings import load_config
+
     overrides = {_KEYS[name]: value for name, value in flags.items() if value not in (None, [])}
-    return load_config(file, {**parse_assignments(assignments or []), **overrides}, for_gpu)
-
-
-def config_of(out: str | None) -> str | None:
-    """An existing run lends its config, so that the split, judge and reward model are its own."""
-    return str(Run(out).config) if out and Run(out).config.is_file() else None
-
-
-def with_default_out(config: Config, file: str | None) -> Config:
-    return config.with_values({"out": config.out or Path("runs") / Path(str(file)).stem})
+    overrides = {**parse_assignments(assignments or []), **overrides}
+    return load_config(file, overrides, stage=stage, recipe=recipe, for_gpu=for_gpu)

@@ -52,11 +52,11 @@ def rollouts(
     port: Port = 8000,
     python: Python = None,
     out: options.Out = None,
-    config: options.ConfigFile = "grpo.yaml",
+    config: options.ConfigFile = None,
     assignments: options.Assignments = None,
 ) -> None:
     """Serve a run's starting policy with vLLM, for grpo.rollouts=server. It spans all --gpus."""
-    settings = options.with_default_out(options.settings(config, assignments, out=out), config)
+    settings = options.settings(config, assignments, recipe="grpo.yaml", out=out)
 
     from autorule.serving.vllm import Placement, serve_rollouts
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from autorule import hardware, resources
-from autorule.cli import display, findings, options, outcome, plans
+from autorule.cli import display, findings, next_step, options, outcome, plans
 from autorule.console import is_main_process, process_count, say
 from autorule.errors import UsageError
 from autorule.run import Run
@@ -30,7 +30,9 @@ class TrainingStage(StrEnum):
 
 
 def run(
-    config: options.ConfigFile = "quickstart.yaml",
+    config: Annotated[
+        str | None, options.flag("FILE", "A YAML config. Default for a new run: quickstart.yaml.")
+    ] = None,
     dataset: options.Dataset = None,
     accept_changes: AcceptChanges = False,
     columns: options.Columns = None,
@@ -41,18 +43,18 @@ def run(
     """Run every stage, from pairs to a trained policy. Finished stages are skipped."""
     hardware.keep_to_one_gpu()
     settings = options.settings(
-        config, assignments, dataset=dataset, out=out, columns=columns, skip_bad_rows=skip_bad_rows
-    )
+        config, assignments, stage="extract", recipe="quickstart.yaml", dataset=dataset, out=out,
+        columns=columns, skip_bad_rows=skip_bad_rows,
+    )  # fmt: skip
 
     from autorule import pipeline
     from autorule.report import write_report
 
-    finished = pipeline.run_all(
-        options.with_default_out(settings, config), _show_stage, accept_changes
-    )
+    finished = pipeline.run_all(settings, _show_stage, accept_changes)
     if is_main_process():
         write_report([finished])
         outcome.print_run(finished)
+        next_step.after_report(finished)
 
 
 def _show_stage(name: str, run: Run) -> None:
@@ -91,7 +93,7 @@ def extract(
 ) -> None:
     """Extract rules from pairs, into DIR/extract or as the next version under ./rules."""
     settings = options.settings(
-        config, assignments, dataset=dataset, pairs=pairs, teacher=teacher,
+        config, assignments, stage="extract", dataset=dataset, pairs=pairs, teacher=teacher,
         teacher_url=teacher_url, out=out, columns=columns, skip_bad_rows=skip_bad_rows,
     )  # fmt: skip
 
@@ -99,12 +101,20 @@ def extract(
 
     if dry_run:
         plans.print_extraction(pipeline.plan_extraction(settings))
+        return
+    rule_file, power = pipeline.extract(settings)
+    display.print_rules(rule_file)
+    if settings.out:
+        next_step.after("extract", Run(settings.out), too_few_to_select=power.may_keep_nothing)
     else:
-        display.print_rules(pipeline.extract(settings))
+        flags = [*next_step.same_data(settings), *next_step.lenient(power.may_keep_nothing)]
+        next_step.name("select", "--rules", rule_file, *flags)
 
 
 def train(
-    config: options.ConfigFile = "grpo.yaml",
+    config: Annotated[
+        str | None, options.flag("FILE", "A YAML config. Default for a new run: grpo.yaml.")
+    ] = None,
     stage: Annotated[TrainingStage | None, typer.Option(help="Run this stage alone.")] = None,
     stop_after: Annotated[TrainingStage | None, typer.Option(help="Run no later stage.")] = None,
     dataset: options.Dataset = None,
@@ -133,11 +143,10 @@ def train(
         )
     hardware.keep_to_one_gpu()
     settings = options.settings(
-        config, assignments, dataset=dataset, rules=rules, policy=policy,
+        config, assignments, recipe="grpo.yaml", dataset=dataset, rules=rules, policy=policy,
         reward_model=reward_model, judge=judge, judge_url=judge_url, out=out,
         columns=columns, skip_bad_rows=skip_bad_rows,
     )  # fmt: skip
-    settings = options.with_default_out(settings, config)
 
     from autorule import pipeline
 
@@ -150,6 +159,8 @@ def train(
     result = pipeline.train(settings, stage and stage.value, stop_after, accept_changes)
     if is_main_process():
         print(result)
+    trained = Run(str(settings.out))
+    next_step.after("grpo" if trained.stage("grpo").finished else "audit", trained)
 
 
 def prefetch(

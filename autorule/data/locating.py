@@ -34,6 +34,11 @@ def dataset_name(source: str) -> str:
     return safe_name(path.parent.name if name in _GENERIC_NAMES or "*" in name else name)
 
 
+def is_named_source(source: str) -> bool:
+    """Such a name is never read as a path."""
+    return source in (STDIN, *papers.HUB_IDS, *_BUNDLED)
+
+
 def locate(source: str, config: DataConfig, rank_header: HeaderTest) -> dict[str, Read]:
     if source in papers.HUB_IDS:
         return _hub(papers.HUB_IDS[source], config)

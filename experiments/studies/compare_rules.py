@@ -34,7 +34,7 @@ def main(arguments: list[str] | None = None) -> None:
     rules = [
         Candidate(rule.text, frozenset([name]))
         for name, config in configs.items()
-        for rule in RuleSet.load(pipeline.extract(config)).rules
+        for rule in RuleSet.load(pipeline.extract(config)[0]).rules
     ]
     first = next(iter(configs.values()))
     unlimited = first.extract.model_copy(update={"max_rules": len(rules)})

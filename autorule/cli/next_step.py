@@ -1,0 +1,44 @@
+"""Each command ends by naming the next one."""
+
+import json
+import shlex
+import sys
+from typing import Any
+
+from autorule.config import Config
+from autorule.console import say
+from autorule.run import Run
+
+_COMMANDS = {"select": "select", "audit": "audit", "grpo": "train", "eval": "eval"}
+
+
+def name(*arguments: Any) -> None:
+    sys.stdout.flush()  # So that it comes last in a log of both streams.
+    say(f"\nNext: {shlex.join(['autorule', *map(str, arguments)])}")
+
+
+def after(stage: str, run: Run, *, too_few_to_select: bool = False) -> None:
+    """The first later stage that the run has not finished, and last of all its report."""
+    stages = ["extract", *_COMMANDS]
+    later = [each for each in stages[stages.index(stage) + 1 :] if not run.stage(each).finished]
+    if not later:
+        name("report", run.path)
+    else:
+        name(_COMMANDS[later[0]], "--out", run.path, *lenient(too_few_to_select))
+
+
+def same_data(config: Config) -> list[str]:
+    """Flags that give another command these pairs and this split, where no run keeps them."""
+    settings = {f"data.{key}": value for key, value in config.data.changed("source").items()}
+    settings |= {"seed": config.seed} if config.seed else {}
+    flags = [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
+    return ["--dataset", str(config.data.source), *flags]
+
+
+def lenient(too_few_to_select: bool) -> list[str]:
+    return ["--set", "select.strict=false"] if too_few_to_select else []
+
+
+def after_report(run: Run) -> None:
+    if run.latest_rules() or run.pinned_rules.exists():
+        name("score", "--config", run.config, "--input", "replies.jsonl")
