@@ -1,0 +1,72 @@
+"""Compare rule files on a run's pairs: the same judge, the same selection, the same test split.
+
+    python experiments/tutoring/compare.py runs/tutoring rated=tutoring/rated.yaml general=general
+
+The run's own rules come first, and the last column is paired with them.
+"""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from autorule import RuleSet, stats
+from autorule.files import digest, read_json, read_jsonl
+from autorule.run import Run
+
+
+def selected_and_audited(run: Run, name: str, rules: str) -> Run | None:
+    """None if selection kept nothing."""
+    arm = Run(run.path.with_name(f"{run.path.name}-{name}"))
+    autorule = [sys.executable, "-m", "autorule"]
+    # The reward model plays no part in the rules' accuracy.
+    settings = ["--config", run.config, "--rules", rules, "--set=rm.enabled=false"]
+    select = subprocess.run([*autorule, "select", *settings, "--out", arm.path], stdout=sys.stderr)
+    if select.returncode:
+        return None
+    subprocess.run([*autorule, "audit", "--out", arm.path], stdout=sys.stderr, check=True)
+    return arm
+
+
+def outcomes(run: Run) -> tuple[np.ndarray, np.ndarray]:
+    """1, a half or 0 for each test pair, and a number for its dialogue."""
+    rows = list(read_jsonl(run.audit_verdicts))
+    margins = np.array([row["chosen"]["score"] - row["rejected"]["score"] for row in rows])
+    _, dialogues = np.unique([digest(row["prompt"]) for row in rows], return_inverse=True)
+    return stats.wins(margins), dialogues
+
+
+def table_row(name: str, arm: Run, own: Run) -> str:
+    child, test = RuleSet.load(arm.selected_rules), read_json(arm.stage("select").metrics)["test"]
+    wins, dialogues = outcomes(arm)
+    gap = stats.over_prompts(wins - outcomes(own)[0], dialogues, lowest=-1)
+    cells = [
+        name,
+        len(child.rules) + len(child.selection.dropped),
+        stats.Estimate(**test["parent"]),
+        len(child.rules),
+        stats.Estimate(**test["rules"]),
+        "" if arm is own else f"{gap.value:+.0%} ({gap.low:+.0%} to {gap.high:+.0%})",
+    ]
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("run", type=Path)
+    parser.add_argument("arms", nargs="*", metavar="NAME=RULES")
+    args = parser.parse_args()
+
+    own = Run(args.run)
+    print("| Rules | Found | Accuracy as found | Kept | Accuracy after `select` | Less the run's |")
+    print("|---|---|---|---|---|---|")
+    print(table_row("The run's", own, own), flush=True)
+    for name, rules in (arm.split("=", 1) for arm in args.arms):
+        arm = selected_and_audited(own, name, rules)
+        print(table_row(name, arm, own) if arm else f"| {name} | `select` failed |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
