@@ -202,6 +202,7 @@ class ExtractConfig(Schema):
     merge_batch: Annotated[int, Field(ge=2)] = 100
     max_failed: Share = 0.5
     embedder: str | None = "sentence-transformers/all-MiniLM-L6-v2"
+    min_similarity: Share | None = None
 
 
 class SelectConfig(Schema):

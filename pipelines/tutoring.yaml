@@ -15,7 +15,7 @@ teacher:
   thinking_tokens: 384
   max_tokens: 900
 judge:
-  model: facebook/bart-large-mnli
+  model: cross-encoder/nli-MiniLM2-L6-H768
   int8: true
   max_tokens: 96  # A few replies ramble, and would take most of the time.
 evaluator:  # Untuned, it measures relevance only.
@@ -27,7 +27,9 @@ extract:
   pairs: 32
   max_pair_chars: 1500
   merge_batch: 12  # A 3B model loses track of a longer list.
+  min_similarity: 0.75  # It also merges rules that have little in common.
   max_rules: 25
+  min_support: 2  # What it says only once is mostly about one pair.
 
 sft:
   max_tokens: 384

@@ -311,11 +311,57 @@ def test_without_its_embedder_the_merge_warns_and_goes_on(extract, serve):
     assert len(texts()) == 2
 
 
+@pytest.mark.parametrize(("least", "kept"), [(None, ["a"]), (0.95, ["a", "b"])])
+def test_a_rule_far_from_the_merged_wording_stays_apart(extract, serve, least, kept):
+    rules = {letter: f"The reply {letter} {letter} {letter}." for letter in "abz"}
+
+    def teacher(body):
+        if step_of(body) == "extract":
+            return chat_reply(json.dumps(list(rules.values())))
+        if step_of(body) == "merge":
+            return chat_reply(json.dumps([{"rule": rules["a"], "from": [1, 2, 3]}]))
+        return reasoning_teacher(body)
+
+    embedder = tiny.save_embedder("embedder", [["a", "z"], ["b", "y"]])
+    settings = sets(extract__embedder=embedder, extract__min_similarity=least)
+    extract(serve(teacher), *settings, pairs=1)
+    assert sorted(texts()) == [rules[letter] for letter in kept]
+
+
+def test_a_merged_rule_takes_a_wording_with_one_quality(extract, serve):
+    def teacher(body):
+        if step_of(body) == "extract":
+            return chat_reply('["The reply asks and probes.", "The reply enquires."]')
+        if step_of(body) == "merge":
+            return chat_reply('[{"rule": "The reply asks and probes.", "from": [1, 2]}]')
+        return reasoning_teacher(body)
+
+    extract(serve(teacher))
+    assert texts() == ["The reply enquires."]
+
+
 def test_two_qualities_are_not_merged_into_one_rule(extract, serve):
     glued = chat_reply('[{"rule": "The reply apologises and thanks.", "from": [1, 3]}]')
     extract(serve(overriding("merge", lambda _: glued)))
     assert len(texts()) == 4
     assert not any(" and " in text for text in texts())
+
+
+@pytest.mark.parametrize(
+    ("first", "kept"),
+    [("The reply apologises.", ["thanks"]), ("The reply apologises and asks.", ["asks", "thanks"])],
+)
+def test_only_a_compound_rule_lends_its_pairs_to_two_merged_rules(extract, serve, first, kept):
+    def teacher(body):
+        if step_of(body) == "extract":
+            return chat_reply(json.dumps([first, "The reply is grateful."]))
+        if step_of(body) != "merge":
+            return reasoning_teacher(body)
+        groups = [("The reply thanks.", [1, 2]), ("The reply asks.", [1])]
+        return chat_reply(json.dumps([{"rule": rule, "from": of} for rule, of in groups]))
+
+    extract(serve(teacher))
+    assert sorted(texts()) == [f"The reply {verb}." for verb in kept]
 
 
 def test_contradictions_are_flagged(autorule, extract, serve):

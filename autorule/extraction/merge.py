@@ -38,8 +38,7 @@ def merge(
     """The merged rules, best supported first. There may still be more than `max_rules`."""
     rules = _fold_equal(candidates)
     harder = False
-    is_by_meaning = teacher.style == "reasoning" and len(rules) > config.merge_batch
-    embedder = _open_embedder(config.embedder) if is_by_meaning and config.embedder else None
+    embedder = _open_embedder(config, len(rules)) if teacher.style == "reasoning" else None
     for number in range(1, _MAX_ROUNDS + 1):
         if len(rules) < 2:
             break
@@ -47,8 +46,7 @@ def merge(
         if teacher.style == "small":
             merged, all_compared = _merge_by_subject(teacher, rules, about, file), True
         else:
-            batches = _batches(rules, config.merge_batch, embedder)
-            merged = _merge_lists(teacher, batches, config, about, file)
+            merged = _merge_lists(teacher, rules, embedder, config, about, file)
             all_compared = len(rules) <= config.merge_batch
         stalled = len(merged) > _STALLED * len(rules)
         rules = merged
@@ -73,13 +71,16 @@ def contradictions(teacher: Teacher, texts: Sequence[str], file: Path) -> list[t
     return [(texts[a - 1], texts[b - 1]) for a, b in row["contradictions"]] if row else []
 
 
-def _open_embedder(name: str) -> "Embedder | None":
-    """The teacher decides every merge either way. This only helps it to meet the duplicates."""
+def _open_embedder(config: ExtractConfig, rules: int) -> "Embedder | None":
+    if not config.embedder or not (rules > config.merge_batch or config.min_similarity):
+        return None
     from autorule.extraction.neighbours import Embedder  # It imports torch.
 
     try:
-        return Embedder(Pretrained(name))
+        return Embedder(Pretrained(config.embedder))
     except AutoRuleError as error:
+        if config.min_similarity:
+            raise
         warn(f"merging in alphabetical batches, which miss more duplicates. {error}")
         return None
 
@@ -97,9 +98,15 @@ def _batches(
 
 
 def _merge_lists(
-    teacher: Teacher, batches: list[list[Candidate]], config: ExtractConfig, about: Row, file: Path
+    teacher: Teacher,
+    rules: list[Candidate],
+    embedder: "Embedder | None",
+    config: ExtractConfig,
+    about: Row,
+    file: Path,
 ) -> list[Candidate]:
-    """The teacher rewrites each batch, and says which rules went into which."""
+    """The teacher rewrites the rules in batches, and says which went into which."""
+    batches = _batches(rules, config.merge_batch, embedder)
 
     def request(batch: list[Candidate]) -> Request:
         texts = [rule.text for rule in batch]
@@ -117,17 +124,37 @@ def _merge_lists(
     rows = teacher.ask("merge", list(map(request, batches)), read, file)
     for batch, row in zip(batches, rows, strict=True):
         groups = row["merged"] if row else []
-        for group in groups:
-            members = [batch[number - 1] for number in group["from"]]
-            # Asked to merge two qualities, a teacher writes both into one rule. They stay apart.
-            is_glued = _is_compound(group["rule"]) and not any(
-                _is_compound(r.text) for r in members
-            )
-            is_refused = is_glued and teacher.style == "reasoning"
-            merged += members if is_refused else [_join(group["rule"], members)]
+        if embedder and config.min_similarity and not about["harder"]:
+            groups = [_near(group, batch, embedder, config.min_similarity) for group in groups]
+        if teacher.style == "reasoning":
+            groups = _sound(groups, batch)
+        merged += [_join(group["rule"], [batch[n - 1] for n in group["from"]]) for group in groups]
         absorbed = {number for group in groups for number in group["from"]}
         merged += [rule for number, rule in enumerate(batch, 1) if number not in absorbed]
     return _fold_equal(merged)
+
+
+def _near(group: Row, batch: list[Candidate], embedder: "Embedder", least: float) -> Row:
+    """The group without its strays. Round after round, they would fold all rules into a few."""
+    numbers = group["from"]
+    alike = embedder.similarities(group["rule"], [batch[number - 1].text for number in numbers])
+    return {**group, "from": [n for n, each in zip(numbers, alike, strict=True) if each >= least]}
+
+
+def _sound(groups: list[Row], batch: list[Candidate]) -> list[Row]:
+    """The groups without a teacher's usual slips: two qualities glued into one rule, and a rule
+    put in two groups, where its pairs would count twice. Only a compound rule may be split so."""
+    compound = {number for number, rule in enumerate(batch, 1) if _is_compound(rule.text)}
+    sound, taken = [], set[int]()
+    for group in groups:
+        members = set(group["from"]) - taken
+        if not members or (_is_compound(group["rule"]) and not members & compound):
+            continue
+        plain = [batch[number - 1] for number in members - compound]
+        text = _commonest_wording(plain) if plain and _is_compound(group["rule"]) else group["rule"]
+        sound.append({"rule": text, "from": members})
+        taken |= members - compound
+    return sound
 
 
 def _merge_by_subject(

@@ -1,4 +1,4 @@
-"""Put rules that mean alike in one batch, so that the teacher sees them side by side."""
+"""Tell which rules mean alike: to show them to the teacher together, and to check its merges."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -27,6 +27,10 @@ class Embedder:
                 batches.append([])
             batches[-1] += cluster
         return batches
+
+    def similarities(self, text: str, others: Sequence[str]) -> np.ndarray:
+        vectors = self._embed([text, *others])
+        return vectors[1:] @ vectors[0]
 
     @torch.inference_mode()
     def _embed(self, texts: Sequence[str]) -> np.ndarray:

@@ -131,7 +131,7 @@ class LocalModel:
 
     def _text(self, prompt: list[int], output: list[int]) -> str:
         """Some templates open the think block in the prompt."""
-        decode = self._encoder.tokenizer.decode
+        decode = partial(self._encoder.tokenizer.decode, clean_up_tokenization_spaces=False)
         opened = THINK_OPEN if decode(prompt[-8:]).rstrip().endswith(THINK_OPEN) else ""
         return opened + decode(output)
 
