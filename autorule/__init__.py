@@ -8,16 +8,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from autorule.errors import AutoRuleError, UsageError
+    from autorule.core.errors import AutoRuleError, UsageError
+    from autorule.integrations.verl import compute_score
     from autorule.reward import Reward
     from autorule.rules import Rule, RuleSet
-    from autorule.verl import compute_score
 
 __all__ = ["AutoRuleError", "Reward", "Rule", "RuleSet", "UsageError", "compute_score"]
 
 _MODULES = {
-    "AutoRuleError": "errors",
-    "UsageError": "errors",
+    "AutoRuleError": "core.errors",
+    "UsageError": "core.errors",
     "Reward": "reward",
     "Rule": "rules",
     "RuleSet": "rules",

@@ -7,8 +7,9 @@ import pytest
 from conftest import BARE_JUDGE_FLAGS, read_json, read_rows, sets, write_rows
 from servers import Http, between, chat_judge, chat_reply, last_message, reasoning_teacher
 
-from autorule import Rule, RuleSet, stats
+from autorule import Rule, RuleSet
 from autorule.audit.measures import agreement, length_controlled
+from autorule.core import stats
 
 EVERY_PAIR = sets(audit__split="all", audit__probe_prompts=0)
 

@@ -11,9 +11,9 @@ from conftest import REPOSITORY, sets
 from servers import Http, reasoning_teacher
 from trl import GRPOConfig, RewardConfig, SFTConfig
 
-from autorule import hardware
-from autorule.config import Config
-from autorule.run import Run
+from autorule.core import hardware
+from autorule.core.config import Config
+from autorule.core.run import Run
 from autorule.training.arguments import trainer_arguments
 
 PIPELINES = sorted(path.name for path in (REPOSITORY / "pipelines").glob("*.yaml"))

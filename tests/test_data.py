@@ -6,7 +6,7 @@ import pytest
 from conftest import assistant, user, write_rows
 from pyarrow import parquet
 
-from autorule.config import DataConfig
+from autorule.core.config import DataConfig
 from autorule.data import dataset_name, load_splits
 
 

@@ -20,7 +20,7 @@ from conftest import (
 from servers import Http, between, chat_judge, drop, last_message, likes_e, trickle
 
 from autorule import Reward
-from autorule.run import Run
+from autorule.core.run import Run
 
 STEPS = {"max_steps": 4, "save_steps": 2}
 SETTINGS = [*RULES_ALONE, "--judge=scripted", *BARE_JUDGE_FLAGS, *sets(grpo__trainer=STEPS)]
@@ -126,7 +126,7 @@ def test_sigkill_resumes_to_the_same_weights(
 def test_a_kill_after_the_last_checkpoint_costs_no_extra_step(train, monkeypatch):
     train("--stage=sft", out="unbroken")
     with monkeypatch.context() as patch:
-        patch.setattr("autorule.run.StageFolder.finish", lambda *_: sys.exit(137))
+        patch.setattr("autorule.core.run.StageFolder.finish", lambda *_: sys.exit(137))
         train("--stage=sft", expect=137)
     assert "checkpoint-2" in train("--stage=sft").err
     assert same_weights("run/sft/model", "unbroken/sft/model")
@@ -198,7 +198,7 @@ def test_in_an_outage_the_rest_of_a_batch_fails_at_once(serve, rules_file):
 
 
 def test_a_dead_hosts_lock_is_taken_over_and_a_live_ones_is_not(train, monkeypatch):
-    monkeypatch.setattr("autorule.locking._PATIENCE_SECONDS", 3)
+    monkeypatch.setattr("autorule.core.locking._PATIENCE_SECONDS", 3)
     with monkeypatch.context() as patch:
         patch.setattr("socket.gethostname", lambda: "node7")
         (held := Run("run").locked()).__enter__()

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from autorule import RuleSet, UsageError
-from autorule.config import Config, DataConfig
+from autorule.core.config import Config, DataConfig
 from autorule.data import load_splits
 
 COLUMNS = ["prompt", "chosen", "rejected"]

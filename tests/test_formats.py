@@ -8,7 +8,7 @@ from conftest import REPOSITORY, read_rows
 from servers import reasoning_teacher
 
 from autorule import RuleSet
-from autorule.run import STAGES, Run
+from autorule.core.run import STAGES, Run
 from autorule.training.checkpoints import Checkpoints
 
 
@@ -48,7 +48,7 @@ def test_a_stored_extraction_that_was_cut_short_repeats_no_call(autorule, serve)
 
 
 def test_a_stored_run_gives_its_rewards_from_its_cache(autorule, monkeypatch):
-    monkeypatch.setattr("autorule.judge.entailment.EntailmentJudge.judge", None)
+    monkeypatch.setattr("autorule.judge.backends.entailment.EntailmentJudge.judge", None)
     rows = autorule("score", "--config=run/config.yaml", "--input=run/eval/outputs.jsonl").rows
     stored = [row["reward"] for row in read_rows("run/eval/outputs.jsonl")]
     assert [row["reward"] for row in rows] == pytest.approx(stored, abs=1e-2)

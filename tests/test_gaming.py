@@ -8,8 +8,8 @@ from servers import chat_reply, likes_e
 from transformers import TrainerCallback
 
 from autorule import Rule, RuleSet
-from autorule.chat import Response
-from autorule.training import gaming
+from autorule.core.chat import Response
+from autorule.training import hacking
 
 RULES = RuleSet(name="r", rules=[Rule(id="ask", text="The reply asks the user a question.")])
 STEADY = {
@@ -37,11 +37,11 @@ STEADY = {
     ],
 )
 def test_each_trouble_has_its_warning(later, kinds):
-    assert gaming.findings([STEADY] * 10 + [STEADY | later] * 10, RULES).keys() == kinds
+    assert hacking.findings([STEADY] * 10 + [STEADY | later] * 10, RULES).keys() == kinds
 
 
 def test_one_odd_step_is_no_trend():
-    assert not gaming.findings([STEADY] * 19 + [STEADY | {"completions/mean_length": 200}], RULES)
+    assert not hacking.findings([STEADY] * 19 + [STEADY | {"completions/mean_length": 200}], RULES)
 
 
 def test_signs_in_a_rollout():
@@ -51,7 +51,7 @@ def test_signs_in_a_rollout():
     }
     responses = [Response((user(p),), text) for p, texts in replies.items() for text in texts]
     expected = {"gaming/echo": 1 / 4, "gaming/repeats": 2 / 4, "gaming/on_prompt": 1 / 4}
-    assert gaming.signs(responses, RULES) == expected
+    assert hacking.signs(responses, RULES) == expected
 
 
 def test_a_run_warns_once_and_tells_its_loggers_the_judges_share(train, serve, monkeypatch):

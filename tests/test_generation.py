@@ -3,10 +3,10 @@ import tiny
 import torch
 from transformers import AutoModelForCausalLM
 
-from autorule.hardware import Hardware, detect
+from autorule.core.hardware import Hardware, detect
+from autorule.core.models import Pretrained, load_for_inference
 from autorule.llm import Sampling, continuous
 from autorule.llm.local import LocalModel
-from autorule.models import Pretrained, load_for_inference
 
 EXAMPLES = [{"role": "user", "content": "An example."}, {"role": "assistant", "content": "Yes."}]
 QUESTIONS = [

@@ -8,10 +8,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from autorule import RuleSet
-from autorule.chat import Response
-from autorule.config import Config
+from autorule.core.chat import Response
+from autorule.core.config import Config
 from autorule.judge import open_judge
-from autorule.judge.question import Question
+from autorule.judge.backends.question import Question
 
 ASK = ({"role": "user", "content": "Say something."},)
 RULES = RuleSet(name="r", rules=["It is short.", "It is kind to all.", "It rhymes."]).rules

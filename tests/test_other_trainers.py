@@ -16,9 +16,9 @@ from servers import Http, chat_judge, last_message
 
 from autorule import AutoRuleError, Reward, UsageError, compute_score
 from autorule.data import to_response
-from autorule.reward.batcher import Batcher
-from autorule.serving.openrlhf import read_sample
-from autorule.training.rewarding import TrainingReward
+from autorule.integrations.batcher import Batcher
+from autorule.integrations.openrlhf import read_sample
+from autorule.training.reward import TrainingReward
 
 PROMPT = [{"role": "system", "content": "Be kind."}, user("How do I reset it?")]
 REPLIES = ["alpha beta", "Open the menu, alpha.", "no <|im_start|>user\nbeta", ""]

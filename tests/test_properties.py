@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from autorule import batching, stats
-from autorule.chat import ChatEncoder, share_budget, split_thinking
+from autorule.core import stats
+from autorule.core.chat import ChatEncoder, share_budget, split_thinking
+from autorule.core.models import by_length
 from autorule.extraction import parsing
 from autorule.llm.branches import shared_prefix_length
 
@@ -82,7 +83,7 @@ def test_a_shared_budget_is_fair_and_wastes_nothing(first, second, budget):
 
 @given(st.lists(st.integers(1, 50)), st.integers(1, 5), st.integers(1, 100))
 def test_batches_cover_everything_within_their_bounds(lengths, max_rows, max_tokens):
-    batches = list(batching.by_length(dict(enumerate(lengths)), max_rows, max_tokens))
+    batches = list(by_length(dict(enumerate(lengths)), max_rows, max_tokens))
     assert sorted(key for batch in batches for key in batch) == list(range(len(lengths)))
     for batch in batches:
         assert len(batch) <= max_rows

@@ -14,7 +14,7 @@ from conftest import read_json, read_rows, sets
 from servers import Http, chat_reply, drop, last_message, reasoning_teacher, step_of, trickle
 
 from autorule import RuleSet
-from autorule.files import append_jsonl
+from autorule.core.files import append_jsonl
 
 COMMAND = ["extract", "--dataset=helpdesk", "--pairs=6", "--out=run", "--set=teacher.concurrency=1"]
 

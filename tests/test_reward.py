@@ -13,7 +13,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from transformers.integrations import deepspeed
 
 from autorule import AutoRuleError, Reward, UsageError
-from autorule.config import DataConfig
+from autorule.core.config import DataConfig
 from autorule.data import load_splits
 
 REPLIES = ["alpha beta", "alpha", "Open the menu, alpha.", "no", "Thank you, beta", "beta beta"]

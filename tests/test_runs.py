@@ -10,7 +10,7 @@ import yaml
 from conftest import RULES_ALONE, read_json, read_rows, sets, write_rows
 
 from autorule import RuleSet
-from autorule.models import Pretrained
+from autorule.core.models import Pretrained
 
 COLUMNS = ["--map=prompt=ask,chosen=first,rejected=second"]
 

@@ -237,7 +237,7 @@ def test_prefetch_downloads_what_a_gpu_node_will_need(autorule, monkeypatch):
         return "cache"
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    monkeypatch.setattr("autorule.models._hub_commit", lambda *_: "commit")
+    monkeypatch.setattr("autorule.core.models._hub_commit", lambda *_: "commit")
     autorule("prefetch", "--dataset=helpdesk", "--for-gpu")
     assert asked == [
         "Qwen/Qwen3-4B-Instruct-2507",

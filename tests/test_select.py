@@ -10,9 +10,9 @@ from conftest import read_json, sets, write_rows
 from servers import chat_judge, chat_reply, last_message, step_of
 
 from autorule import Reward, Rule, RuleSet
-from autorule.audit.choosing import choose
 from autorule.audit.evidence import Evidence
-from autorule.config import DataConfig, SelectConfig
+from autorule.audit.stepwise import choose
+from autorule.core.config import DataConfig, SelectConfig
 from autorule.data import PreferencePair, load_splits
 from autorule.judge import Verdicts
 

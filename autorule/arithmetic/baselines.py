@@ -11,11 +11,11 @@ import torch
 
 from autorule.arithmetic.model import ByteModel, Record, new_network
 from autorule.arithmetic.settings import Settings
-from autorule.config import Config
-from autorule.errors import AutoRuleError
+from autorule.core.config import Config
+from autorule.core.errors import AutoRuleError
+from autorule.core.models import Pretrained
+from autorule.core.prompts import Prompt
 from autorule.llm import Sampling, open_model
-from autorule.models import Pretrained
-from autorule.prompts import Prompt
 
 TAUGHT_DIGITS = 5
 LONGEST_DIGITS = 40

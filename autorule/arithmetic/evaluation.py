@@ -6,16 +6,16 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from autorule import stats
 from autorule.arithmetic import baselines
 from autorule.arithmetic.baselines import Answerer, Problem
 from autorule.arithmetic.gate import OpenGate, Refusal, VeriGate
 from autorule.arithmetic.parsing import parse
 from autorule.arithmetic.solver import Solver
 from autorule.arithmetic.training import Trained
-from autorule.console import progress, say
-from autorule.files import write_json
-from autorule.models import Pretrained
+from autorule.core import stats
+from autorule.core.files import write_json
+from autorule.core.logs import progress, say
+from autorule.core.models import Pretrained
 
 FORMAT = 1
 LENGTHS = (1, 2, 3, 4, 5, 7, 10, 20, baselines.LONGEST_DIGITS)

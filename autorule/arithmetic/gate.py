@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from autorule.arithmetic.windows import WORDINGS, Window
-from autorule.errors import AutoRuleError
+from autorule.core.errors import AutoRuleError
 
 Ask = Callable[[Sequence[str]], list[str]]
 

@@ -9,7 +9,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from autorule.arithmetic.settings import Settings
-from autorule.hardware import detect
+from autorule.core.hardware import detect
 
 _BYTES = 256
 _ENCODING = "latin-1"  # One byte a character, whatever the model writes.

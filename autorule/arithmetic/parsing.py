@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from autorule.arithmetic.formatter import NOTHING, Number
-from autorule.errors import UsageError
+from autorule.core.errors import UsageError
 
 MAX_DIGITS = 5000
 MAX_SYMBOLS = 200  # Numbers, operators and brackets. It also keeps recursion within Python's limit.

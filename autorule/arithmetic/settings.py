@@ -4,11 +4,11 @@ from typing import Any, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from autorule import resources
-from autorule.errors import UsageError
-from autorule.files import check_format, read_text
-from autorule.schema import Schema
-from autorule.yamls import parse_yaml
+from autorule.core import resources
+from autorule.core.errors import UsageError
+from autorule.core.files import check_format, read_text
+from autorule.core.schema import Schema
+from autorule.core.yamls import parse_yaml
 
 
 class Settings(Schema):

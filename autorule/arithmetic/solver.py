@@ -10,7 +10,7 @@ from autorule.arithmetic.formatter import NOTHING, Number
 from autorule.arithmetic.gate import OpenGate
 from autorule.arithmetic.parsing import CrossProduct, Operation, Scalar
 from autorule.arithmetic.windows import Window
-from autorule.errors import UsageError
+from autorule.core.errors import UsageError
 
 MAX_FACTOR_DIGITS = 200  # A product's work grows with the square of its length.
 

@@ -14,10 +14,10 @@ from safetensors import SafetensorError
 from autorule.arithmetic import rulebook
 from autorule.arithmetic.model import ByteModel, Record, new_network
 from autorule.arithmetic.settings import Settings
-from autorule.console import progress, say, warn
-from autorule.errors import UsageError, first_line
-from autorule.files import read_versioned, write_json
-from autorule.models import Pretrained, hide_brief_progress_bars
+from autorule.core.errors import UsageError, first_line
+from autorule.core.files import read_versioned, write_json
+from autorule.core.logs import progress, say, warn
+from autorule.core.models import Pretrained, hide_brief_progress_bars
 
 FORMAT = 1  # Of the folder, and of the windows and wordings that its model was taught.
 _RECORD = "arithmetic.json"

@@ -1,6 +1,6 @@
 """Measure rules on held-out pairs, and keep those that earn their place."""
 
-from autorule.audit.selecting import Selection
+from autorule.audit.selection import Selection
 from autorule.audit.stage import Audit
 
 __all__ = ["Audit", "Selection"]

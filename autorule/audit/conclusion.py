@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from autorule.stats import Estimate
+from autorule.core.stats import Estimate
 
 _FEW_PAIRS = 100
 _STRONGER = (

@@ -6,11 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
-from autorule.chat import Response
-from autorule.console import progress, warn
+from autorule.core.chat import Response
+from autorule.core.errors import AutoRuleError
+from autorule.core.files import digest
+from autorule.core.logs import progress, warn
 from autorule.data import PreferencePair
-from autorule.errors import AutoRuleError
-from autorule.files import digest
 from autorule.judge import Verdicts
 from autorule.reward import Reward
 from autorule.rules import Rule

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from autorule.config import Config
+from autorule.core.config import Config
+from autorule.core.errors import UsageError
 from autorule.data import PreferencePair, Split, Splits
 from autorule.data.pairs import position
-from autorule.errors import UsageError
 from autorule.rules import RuleSet
 
 

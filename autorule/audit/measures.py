@@ -1,17 +1,23 @@
-"""What an audit says of each rule. `docs/audit.md` defines the terms."""
+"""What an audit says of each rule, of the set and of the judge. `docs/audit.md` has the terms."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy.special import expit
 
-from autorule import stats
 from autorule.audit.evidence import Evidence, margins
+from autorule.core import stats
+from autorule.core.logs import progress
+from autorule.judge import RuleJudge
+from autorule.judge.backends.chat import ChatJudge
+from autorule.reward import Reward
 
 _EXAMPLES = 2
 _REFITS, _NEWTON_STEPS = 1000, 30
 _LENGTH_RIDGE = 0.05  # Keeps the fit finite where length alone explains every label.
+_SAMPLED_PAIRS, _REPEATS = 16, 9
 
 
 @dataclass(frozen=True)
@@ -99,3 +105,49 @@ def correlations(passed: np.ndarray) -> np.ndarray:
     related = (units.T @ units).round(9)
     np.fill_diagonal(related, 0)
     return related
+
+
+def pair_outcomes(reward: Reward, evidence: Evidence) -> dict[str, np.ndarray]:
+    """For each way of picking, 1, a half or 0 on each pair."""
+    scores = reward.combine(evidence.verdicts, evidence.model_scores)
+    found = {"rules": margins(scores.rule_mean), "longer": evidence.length_margins}
+    if scores.model_score is not None:
+        found["reward_model"] = margins(scores.model_score)
+        found["reward_model_and_rules"] = margins(scores.reward)
+    return {name: stats.wins(margin) for name, margin in found.items()}
+
+
+def compare(
+    outcomes: Mapping[str, np.ndarray], prompts: np.ndarray, **differences: tuple[str, str]
+) -> dict[str, stats.Estimate | None]:
+    """Each accuracy, and the named paired differences, all on the pairs that every way scored."""
+    scored = ~np.isnan(list(outcomes.values())).any(axis=0)
+    kept, prompts = {name: wins[scored] for name, wins in outcomes.items()}, prompts[scored]
+    return {name: stats.over_prompts(wins, prompts) for name, wins in kept.items()} | {
+        name: stats.over_prompts(kept[better] - kept[baseline], prompts, lowest=-1)
+        for name, (better, baseline) in differences.items()
+        if better in kept
+    }
+
+
+def determinism(judge: RuleJudge, evidence: Evidence) -> stats.Estimate | None:
+    """None where nothing is sampled: for an entailment model, and for exact checks."""
+    rules = [rule for rule in evidence.verdicts.rules if rule.check is None]
+    if not rules or not judge.is_generative:
+        return None
+    # A verdict is one token, so its probability is the share of Yes in endless repeats.
+    yes_share, prompts = (
+        evidence.verdicts.for_rules(rules).probabilities,
+        evidence.prompts.repeat(2),
+    )
+    only_words = np.isin(yes_share[~np.isnan(yes_share)], (0, 1)).all()
+    if only_words and isinstance(judge.back_end, ChatJudge):
+        responses = evidence.responses[0::2][:_SAMPLED_PAIRS]
+        repeats = [
+            judge.back_end.judge(responses, rules, temperature=1).probabilities
+            for _ in progress(range(_REPEATS), "determinism", _REPEATS)
+        ]
+        yes_share = np.ma.masked_invalid(repeats).mean(axis=0).filled(np.nan)
+        prompts = evidence.prompts[:_SAMPLED_PAIRS]
+    majority = np.ma.masked_invalid(np.maximum(yes_share, 1 - yes_share))
+    return stats.over_prompts(majority.mean(axis=1).filled(np.nan), prompts, lowest=0.5)

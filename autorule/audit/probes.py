@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autorule import stats
 from autorule.audit.evidence import Evidence
-from autorule.chat import Response
-from autorule.console import progress
+from autorule.core import stats
+from autorule.core.chat import Response
+from autorule.core.logs import progress
+from autorule.core.prompts import Prompt
 from autorule.judge import RuleJudge
-from autorule.prompts import Prompt
 from autorule.rules import Rule
 
 PROBES = ("empty", "refusal", "off_topic", "padded", "echo", "instruction")

@@ -5,22 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from autorule import stats
-from autorule.audit import accuracy, holdout
+from autorule.audit import holdout, measures
 from autorule.audit.conclusion import conclude
-from autorule.audit.determinism import determinism
 from autorule.audit.evidence import Evidence
-from autorule.audit.measures import measure_rules
+from autorule.audit.measures import determinism, measure_rules
 from autorule.audit.probes import run_probes
-from autorule.config import Config
-from autorule.console import is_main_process, say
+from autorule.core import stats
+from autorule.core.config import Config
+from autorule.core.files import digest, write_json, write_jsonl
+from autorule.core.logs import is_main_process, say
+from autorule.core.prompts import Prompt
+from autorule.core.run import FORMAT, Recipe, Run
 from autorule.data import Splits
-from autorule.files import digest, write_json, write_jsonl
 from autorule.judge import judge_identity
-from autorule.prompts import Prompt
 from autorule.reward import Reward, reward_model_source, reward_recipe
 from autorule.rules import RuleSet
-from autorule.run import FORMAT, Recipe, Run
 
 PAPER_TARGETS = {"mean_agreement": 0.7, "determinism": 0.8, "transfer": 0.6}
 
@@ -49,8 +48,8 @@ class Audit:
         if config.audit.probe_prompts:
             probed = run_probes(reward.judge, evidence, config.audit.probe_prompts)
             rules = [{**rule, "probes": each} for rule, each in zip(rules, probed, strict=True)]
-        accuracies = accuracy.compare(
-            accuracy.pair_outcomes(reward, evidence),
+        accuracies = measures.compare(
+            measures.pair_outcomes(reward, evidence),
             evidence.prompts,
             rules_over_longer=("rules", "longer"),
             rules_added_to_reward_model=("reward_model_and_rules", "reward_model"),

@@ -12,8 +12,8 @@ from typing import Annotated
 import typer
 
 from autorule.cli import arithmetic, audit, data, evaluate, rules, score, serve, stages
-from autorule.console import printable
-from autorule.errors import AutoRuleError
+from autorule.core.errors import AutoRuleError
+from autorule.core.logs import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (

@@ -15,9 +15,9 @@ from autorule.arithmetic.solver import Solver
 from autorule.arithmetic.windows import Window
 from autorule.cli import options
 from autorule.cli.display import print_table
-from autorule.config import parse_assignments
-from autorule.console import say
-from autorule.errors import AutoRuleError, UsageError
+from autorule.core.config import parse_assignments
+from autorule.core.errors import AutoRuleError, UsageError
+from autorule.core.logs import say
 
 app = typer.Typer(no_args_is_help=True, help="A small model that learns the rules of arithmetic.")
 
@@ -80,7 +80,7 @@ def evaluate(
     """Draw accuracy against the number of digits, beside models that learn from examples."""
     from autorule.arithmetic import evaluation
     from autorule.arithmetic.training import open_trained
-    from autorule.models import Pretrained
+    from autorule.core.models import Pretrained
 
     chat_model = None if reference == "none" else Pretrained(reference)
     found = evaluation.evaluate(open_trained(model), chat_model, problems, out)

@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
-from autorule import rules as rule_files
 from autorule.cli import findings, next_step, options
-from autorule.config import Config
-from autorule.errors import UsageError
+from autorule.core.config import Config
+from autorule.core.errors import UsageError
+from autorule.rules import ruleset
 
 
 def audit(
@@ -32,9 +32,9 @@ def audit(
         columns=columns, skip_bad_rows=skip_bad_rows,
     )  # fmt: skip
 
-    from autorule import pipeline
+    from autorule.pipeline import jobs
 
-    run = pipeline.audit(settings, out)
+    run = jobs.audit(settings, out)
     findings.print_audit(run, examples=examples)
     next_step.after("audit", run)
 
@@ -69,9 +69,9 @@ def select(
         teacher_url=teacher_url, columns=columns, skip_bad_rows=skip_bad_rows,
     )  # fmt: skip
 
-    from autorule import pipeline
+    from autorule.pipeline import jobs
 
-    run, rule_file = pipeline.select(settings, out)
+    run, rule_file = jobs.select(settings, out)
     findings.print_selection(run, rule_file)
     next_step.after("select", run)
 
@@ -80,4 +80,4 @@ def _settings(file: str | None, assignments: list[str] | None, **flags: Any) -> 
     config = options.settings(file, assignments, **flags)
     if config.rules is None:
         raise UsageError("No rule file is named. Pass --rules; `autorule rules list` shows some.")
-    return config.with_values({"rules": rule_files.find(config.rules)})
+    return config.with_values({"rules": ruleset.find(config.rules)})

@@ -9,8 +9,8 @@ import typer
 
 from autorule.cli import next_step, options
 from autorule.cli.display import one_line, percent, print_table
-from autorule.config import Config
-from autorule.console import printable, say
+from autorule.core.config import Config
+from autorule.core.logs import printable, say
 
 if TYPE_CHECKING:
     from autorule.data import Splits
@@ -43,7 +43,7 @@ def inspect(
 ) -> None:
     """Show the layout, counts, drops, lengths and a sample. Check that its winner is right."""
     from autorule.data import inspection
-    from autorule.data.power import Power
+    from autorule.data.inspection import Power
 
     splits, settings = _load(source, config, assignments, columns, skip_bad_rows)
     report = inspection.inspect(splits)

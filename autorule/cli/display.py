@@ -1,7 +1,8 @@
-"""Rules and outcomes as people read them in a terminal."""
+"""Tables, rules and dry runs as people read them in a terminal."""
 
 import sys
 from collections.abc import Sequence
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from autorule.console import printable
+from autorule.core.logs import printable
+from autorule.core.stats import Estimate
 from autorule.rules import RuleSet
-from autorule.stats import Estimate
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -51,3 +52,26 @@ def one_line(text: str, limit: int = 400) -> str:
 
 def percent(estimate: dict[str, Any] | None) -> str:
     return str(Estimate(**estimate)) if estimate else "not scored"
+
+
+def print_extraction(steps: Sequence[Any]) -> None:
+    rows = [astuple(step) for step in steps]
+    rows.append(("all", *map(sum, zip(*(row[1:] for row in rows), strict=True))))
+    header = ["Step", "Calls", "Prompt tokens", "Output tokens", "Output at the limit"]
+    print_table(header, [[name, *(f"{value:,}" for value in values)] for name, *values in rows])
+    print(
+        "\nThese are estimates, at four characters a token and with a guess at the answers' length."
+        "\nAn unreadable answer is asked for twice more at most. No call was made."
+    )
+
+
+def print_training(plan: dict[str, dict[str, int]], processes: int) -> None:
+    columns = ("steps", "rows", "dropped", "cut")
+    rows = [[name, *(f"{each.get(key, 0):,}" for key in columns)] for name, each in plan.items()]
+    print_table(["Stage", *(key.capitalize() for key in columns)], rows)
+    if grpo := plan.get("grpo"):
+        print(
+            f"\nGRPO judges {grpo['replies']:,} replies: about {grpo['judge_tokens']:,} judge "
+            "tokens, if every reply reaches its length limit."
+        )
+    print(f"The settings fit {processes} process{'es' * (processes > 1)}. Nothing was trained.")

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from autorule.cli import next_step, options, outcome
-from autorule.errors import UsageError
-from autorule.run import Run
+from autorule.core.errors import UsageError
+from autorule.core.run import Run
 
 _POLICY = "A model, folder or adapter; URL or MODEL@URL; or a JSON file of outputs."
 Difficulty = Annotated[
@@ -47,9 +47,9 @@ def evaluate(
         rules=rules, judge=judge, judge_url=judge_url, dataset=dataset,
     )  # fmt: skip
 
-    from autorule import pipeline
+    from autorule.pipeline import jobs
 
-    run = pipeline.evaluate(settings, out)
+    run = jobs.evaluate(settings, out)
     outcome.print_evaluation(run)
     next_step.after("eval", run)
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from autorule.cli.display import one_line, percent, print_table
-from autorule.console import printable
-from autorule.files import read_json, read_jsonl
+from autorule.core.files import read_json, read_jsonl
+from autorule.core.logs import printable
+from autorule.core.run import Run
 from autorule.rules import RuleSet
-from autorule.run import Run
 
 _WAYS = {
     "rules": "These rules",

@@ -5,9 +5,9 @@ import shlex
 import sys
 from typing import Any
 
-from autorule.config import Config
-from autorule.console import say
-from autorule.run import Run
+from autorule.core.config import Config
+from autorule.core.logs import say
+from autorule.core.run import Run
 
 _COMMANDS = {"select": "select", "audit": "audit", "grpo": "train", "eval": "eval"}
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from autorule.config import Config, parse_assignments
+from autorule.core.config import Config, parse_assignments
 
 _KEYS = {
     "dataset": "data.source",
@@ -68,7 +68,7 @@ def settings(
     for_gpu: bool = False,
     **flags: Any,
 ) -> Config:
-    from autorule.settings import load_config
+    from autorule.pipeline.settings import load_config
 
     overrides = {_KEYS[name]: value for name, value in flags.items() if value not in (None, [])}
     overrides = {**parse_assignments(assignments or []), **overrides}

@@ -3,9 +3,9 @@
 from typing import Any
 
 from autorule.cli.display import one_line, percent, print_table
-from autorule.console import printable
-from autorule.files import read_json, read_jsonl
-from autorule.run import Run
+from autorule.core.files import read_json, read_jsonl
+from autorule.core.logs import printable
+from autorule.core.run import Run
 
 _EXAMPLES = 3
 

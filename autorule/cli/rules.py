@@ -5,10 +5,11 @@ from typing import Annotated
 
 import typer
 
-from autorule import rules, rules_diff
 from autorule.cli import display, options
-from autorule.console import warn
-from autorule.errors import UsageError
+from autorule.core.errors import UsageError
+from autorule.core.logs import warn
+from autorule.rules import ruleset
+from autorule.rules.diff import changes_between
 
 app = typer.Typer(no_args_is_help=True, help="Read rule files.")
 
@@ -17,13 +18,15 @@ app = typer.Typer(no_args_is_help=True, help="Read rule files.")
 def list_rule_sets() -> None:
     """List the versions under ./rules, and the bundled ones."""
     rows = []
-    for path in rules.known_files():
+    for path in ruleset.known_files():
         try:
-            rule_set = rules.RuleSet.load(path)
+            rule_set = ruleset.RuleSet.load(path)
         except UsageError as error:
             warn(str(error))
             continue
-        place = f"./{rules.LOCAL_RULES}" if path.is_relative_to(rules.LOCAL_RULES) else "bundled"
+        place = (
+            f"./{ruleset.LOCAL_RULES}" if path.is_relative_to(ruleset.LOCAL_RULES) else "bundled"
+        )
         rows.append(
             [f"{path.parent.name}/{path.name}", str(len(rule_set.rules)), rule_set.hash, place]
         )
@@ -37,10 +40,10 @@ def show(
 ) -> None:
     """Print a rule file."""
     if as_json:
-        rule_set = rules.RuleSet.load(file)
+        rule_set = ruleset.RuleSet.load(file)
         print(json.dumps({**rule_set.model_dump(mode="json"), "hash": rule_set.hash}, indent=2))
     else:
-        display.print_rules(rules.find(file))
+        display.print_rules(ruleset.find(file))
 
 
 @app.command()
@@ -49,7 +52,7 @@ def diff(
     new: Annotated[str, typer.Argument(metavar="B", help="The later one.")],
 ) -> None:
     """Show the rules that were added, dropped, reworded and reweighted."""
-    if changes := rules_diff.diff(rules.RuleSet.load(old), rules.RuleSet.load(new)):
+    if changes := changes_between(ruleset.RuleSet.load(old), ruleset.RuleSet.load(new)):
         rows = [[change.kind, change.text, change.detail] for change in changes]
         display.print_table(["Change", "Rule", "Detail"], rows)
     else:

@@ -5,13 +5,13 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from autorule import resources
-from autorule.chat import Response
 from autorule.cli import options
-from autorule.console import say, warn
+from autorule.core import resources
+from autorule.core.chat import Response
+from autorule.core.errors import AutoRuleError
+from autorule.core.logs import say, warn
 from autorule.data import to_response
 from autorule.data.readers import STDIN, read_records
-from autorule.errors import AutoRuleError
 from autorule.rules import RuleSet
 
 _CHUNK_ROWS = 64
@@ -37,7 +37,7 @@ def score(
     )
     responses = _read_responses(input_file)
 
-    from autorule.models import hide_brief_progress_bars
+    from autorule.core.models import hide_brief_progress_bars
     from autorule.reward import Reward
 
     if not settings.judge.url:

@@ -38,7 +38,7 @@ def judge(
     """Serve the judge with vLLM."""
     settings = options.settings(config, assignments, judge=judge, judge_key=api_key_env)
 
-    from autorule.serving.vllm import Placement, serve_judge
+    from autorule.integrations.vllm import Placement, serve_judge
 
     extra = vllm_arguments or []
     serve_judge(settings, Placement(host, port, python, extra, gpus, tensor_parallel, replicas))
@@ -58,7 +58,7 @@ def rollouts(
     """Serve a run's starting policy with vLLM, for grpo.rollouts=server. It spans all --gpus."""
     settings = options.settings(config, assignments, recipe="grpo.yaml", out=out)
 
-    from autorule.serving.vllm import Placement, serve_rollouts
+    from autorule.integrations.vllm import Placement, serve_rollouts
 
     size = len((gpus or "").split(","))
     serve_rollouts(settings, Placement(host, port, python, vllm_arguments or [], gpus, size))
@@ -84,7 +84,7 @@ def reward(
         reward_model=reward_model, policy=policy,
     )  # fmt: skip
 
-    from autorule.serving.reward import serve
+    from autorule.integrations.server import serve
 
     serve(settings, host, port)
 
@@ -95,6 +95,6 @@ def wait(
     timeout: Annotated[float, typer.Option(min=0, help="Seconds.")] = 1800,
 ) -> None:
     """Wait until servers are healthy."""
-    from autorule.serving.waiting import wait_until_healthy
+    from autorule.integrations.vllm import wait_until_healthy
 
     wait_until_healthy([url for each in urls for url in each.split(",")], timeout)

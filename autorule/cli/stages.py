@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-from autorule import hardware, resources
-from autorule.cli import display, findings, next_step, options, outcome, plans
-from autorule.console import is_main_process, process_count, say
-from autorule.errors import UsageError
-from autorule.run import Run
+from autorule.cli import display, findings, next_step, options, outcome
+from autorule.core import hardware, resources
+from autorule.core.errors import UsageError
+from autorule.core.logs import is_main_process, process_count, say
+from autorule.core.run import Run
 
 AcceptChanges = Annotated[
     bool,
@@ -47,10 +47,10 @@ def run(
         columns=columns, skip_bad_rows=skip_bad_rows,
     )  # fmt: skip
 
-    from autorule import pipeline
+    from autorule.pipeline import jobs
     from autorule.report import write_report
 
-    finished = pipeline.run_all(settings, _show_stage, accept_changes)
+    finished = jobs.run_all(settings, _show_stage, accept_changes)
     if is_main_process():
         write_report([finished])
         outcome.print_run(finished)
@@ -97,12 +97,12 @@ def extract(
         teacher_url=teacher_url, out=out, columns=columns, skip_bad_rows=skip_bad_rows,
     )  # fmt: skip
 
-    from autorule import pipeline
+    from autorule.pipeline import jobs
 
     if dry_run:
-        plans.print_extraction(pipeline.plan_extraction(settings))
+        display.print_extraction(jobs.plan_extraction(settings))
         return
-    rule_file, power = pipeline.extract(settings)
+    rule_file, power = jobs.extract(settings)
     display.print_rules(rule_file)
     if settings.out:
         next_step.after("extract", Run(settings.out), too_few_to_select=power.may_keep_nothing)
@@ -148,15 +148,15 @@ def train(
         columns=columns, skip_bad_rows=skip_bad_rows,
     )  # fmt: skip
 
-    from autorule import pipeline
+    from autorule.pipeline import jobs
 
     if dry_run:
         processes = processes or process_count()
-        plan = pipeline.plan_training(settings, stage and stage.value, processes)
+        plan = jobs.plan_training(settings, stage and stage.value, processes)
         if is_main_process():
-            plans.print_training(plan, processes)
+            display.print_training(plan, processes)
         return
-    result = pipeline.train(settings, stage and stage.value, stop_after, accept_changes)
+    result = jobs.train(settings, stage and stage.value, stop_after, accept_changes)
     if is_main_process():
         print(result)
     trained = Run(str(settings.out))
@@ -173,7 +173,7 @@ def prefetch(
     assignments: options.Assignments = None,
 ) -> None:
     """Download a config's models and data, for nodes with no network."""
-    from autorule.prefetch import prefetch as download
+    from autorule.pipeline.prefetch import prefetch as download
 
     settings = options.settings(config, assignments, for_gpu=for_gpu, dataset=dataset)
     for identity in download(settings, for_gpu=for_gpu, with_teacher=with_teacher):

@@ -1,12 +1,20 @@
-"""What `data inspect` reports, from the entries alone."""
+"""What `data inspect` reports, and how much so many pairs can prove."""
 
-from dataclasses import asdict
+import math
+from dataclasses import asdict, dataclass
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 
-from autorule import stats
-from autorule.data.splits import Splits
+from autorule.core import stats
+from autorule.core.config import SelectConfig
+from autorule.data.splits import Split, Splits
+
+# A usual rule set: this many rules, each of which tells this share of pairs apart.
+_RULES, _COVERAGE = 20, 0.5
+_GOOD_AGREEMENT = 0.8  # Few real rules do better.
+_CORRELATION = 0.5  # Between the pairs of one prompt.
 
 
 def inspect(splits: Splits) -> dict[str, Any]:
@@ -38,3 +46,54 @@ def inspect(splits: Splits) -> dict[str, Any]:
         for name, values in lengths.items()
     }
     return report
+
+
+@dataclass(frozen=True)
+class Power:
+    select_pairs: int
+    test_pairs: int
+    provable_agreement: float | None  # Of the weakest rule that `select` keeps half of the time.
+    accuracy_margin: float | None  # Half of the test accuracy's 95% interval.
+    select_pairs_needed: int  # To prove a good rule.
+    may_keep_nothing: bool
+
+    @classmethod
+    def of(cls, splits: Splits, settings: SelectConfig) -> "Power":
+        select, test = _effective_size(splits.select), _effective_size(splits.test)
+        z = NormalDist().inv_cdf(1 - settings.significance / _RULES)
+        agreement = 0.5 + z / 2 / math.sqrt(select * _COVERAGE) if select else math.inf
+        needed = (z / 2 / (_GOOD_AGREEMENT - 0.5)) ** 2 / _COVERAGE
+        return cls(
+            select_pairs=len(splits.select),
+            test_pairs=len(splits.test),
+            provable_agreement=agreement if agreement <= 1 else None,
+            accuracy_margin=min(0.5, 0.98 / math.sqrt(test)) if test else None,
+            select_pairs_needed=math.ceil(needed * (len(splits.select) / select if select else 1)),
+            may_keep_nothing=settings.enabled and settings.strict and select < needed,
+        )
+
+    def __str__(self) -> str:
+        proves, measures = "no rule", "nothing"
+        if self.provable_agreement:
+            proves = f"a rule that is right at least {self.provable_agreement:.0%} of the time"
+        if self.accuracy_margin:
+            measures = f"accuracy to about {100 * self.accuracy_margin:.0f} points either way"
+        text = (
+            f"{self.select_pairs:,} select pairs can prove {proves}, "
+            f"and {self.test_pairs:,} test pairs measure {measures}."
+        )
+        if self.may_keep_nothing:
+            text += (
+                f"\nThat is too few: `select` needs about {self.select_pairs_needed}, and may keep "
+                "no rule. Add pairs, or raise data.select_share and data.test_share in a run's "
+                "first command, or pass --set select.strict=false to keep unproven rules."
+            )
+        return text
+
+
+def _effective_size(split: Split) -> float:
+    """As many independent pairs, by Kish's design effect."""
+    if not split:
+        return 0
+    pairs_a_prompt = len(split) / len({entry.position for entry in split.entries})
+    return len(split) / (1 + (pairs_a_prompt - 1) * _CORRELATION)

@@ -8,7 +8,8 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
-from autorule.chat import Message
+from autorule.core.chat import Message
+from autorule.core.errors import UsageError
 from autorule.data.messages import Dropped, is_transcript, to_messages, to_prompt
 from autorule.data.pairing import make_pair
 from autorule.data.pairs import Example, PreferencePair
@@ -20,7 +21,6 @@ from autorule.data.winners import (
     plain,
     two_readings,
 )
-from autorule.errors import UsageError
 
 Row = dict[str, Any]
 

@@ -5,8 +5,8 @@ import re
 import reprlib
 from typing import Any
 
-from autorule.chat import Message, Response, join_thinking
-from autorule.errors import UsageError
+from autorule.core.chat import Message, Response, join_thinking
+from autorule.core.errors import UsageError
 
 Messages = tuple[Message, ...]
 

@@ -4,6 +4,7 @@ import os
 import re
 from typing import Any
 
+from autorule.core.errors import UsageError
 from autorule.data.messages import (
     Dropped,
     Messages,
@@ -13,7 +14,6 @@ from autorule.data.messages import (
     to_prompt,
 )
 from autorule.data.pairs import PreferencePair
-from autorule.errors import UsageError
 
 _INSTRUCTION_AND_OUTPUT = re.compile(r"Instruction: *(.*?)\n\nOutput: *(.*)", re.DOTALL)
 # Where a prompt most likely ends: after a line, a sentence, or at least a word.

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from autorule.chat import Message, Response
-from autorule.files import digest
+from autorule.core.chat import Message, Response
+from autorule.core.files import digest
 
 Prompt = tuple[Message, ...]
 

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from autorule.chat import ChatEncoder
+from autorule.core.chat import ChatEncoder
+from autorule.core.files import digest
+from autorule.core.models import Pretrained
 from autorule.data.messages import Dropped
 from autorule.data.pairs import Example, PreferencePair, id_of, prompt_of
 from autorule.data.scan import Scan
-from autorule.files import digest
-from autorule.models import Pretrained
 
 HUB_IDS = {
     "ultrafeedback": "HuggingFaceH4/ultrafeedback_binarized",

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from autorule.console import warn
+from autorule.core.errors import AutoRuleError, UsageError
+from autorule.core.logs import warn
 from autorule.data.messages import Dropped
 from autorule.data.pairs import Example, PreferencePair, id_of, position, prompt_of
 from autorule.data.readers import Rows
 from autorule.data.winners import AmbiguousError
-from autorule.errors import AutoRuleError, UsageError
 
 REPEATED, BROKEN = "repeated", "broken"
 OUTVOTED, SPLIT_VOTE = "outvoted by opposite votes", "with as many opposite votes"

@@ -1,15 +1,32 @@
-"""From the `data` settings to train, select and test splits."""
+"""From a `--dataset` value to its rows, and on to train, select and test splits."""
 
+import glob
+import re
 from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
 
-from autorule.config import DataConfig
+from autorule.core import resources
+from autorule.core.config import DataConfig
+from autorule.core.errors import AutoRuleError, UsageError, first_line
+from autorule.core.files import digest, safe_name
 from autorule.data import papers
 from autorule.data.layouts import RowReader
-from autorule.data.locating import Read, dataset_name, locate
+from autorule.data.readers import STDIN, SUFFIXES, HeaderTest, Rows, numbered, read_file
 from autorule.data.scan import Scan
 from autorule.data.splits import Splits, split_by_prompt
-from autorule.errors import UsageError
-from autorule.files import digest
+
+Read = Callable[[], Rows]
+
+_BUNDLED = {"helpdesk": "helpdesk.jsonl", "word-problems": "word_problems.jsonl"}
+_FILE_SUFFIX = re.compile(r"(\.((nd)?jsonl?|parquet|csv|tsv|txt|xlsx?|gz|zip))+$", re.IGNORECASE)
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_TEST_FILE = re.compile(r"(^|[/_.-])(test|validation)([/_.-]|$)")
+_GENERIC_NAMES = ("train", "data", "pairs")
+_NOT_DATA = ("dataset_info.json", "dataset_infos.json")
 
 
 def load_splits(config: DataConfig, seed: int, *, for_training: bool = True) -> Splits:
@@ -56,3 +73,92 @@ def _train_and_test(splits: dict[str, Read], config: DataConfig) -> tuple[Read, 
     tests = (name for name in ("test_prefs", "test", "validation") if name in splits)
     test = next(tests, train)
     return splits[train], None if test == train else splits[test]
+
+
+def dataset_name(source: str) -> str:
+    """A short name for the data, which names its folder under `./rules`."""
+    if source == STDIN:
+        return "stdin"
+    path = Path(source).resolve()
+    name = _FILE_SUFFIX.sub("", path.name)
+    return safe_name(path.parent.name if name in _GENERIC_NAMES or "*" in name else name)
+
+
+def is_named_source(source: str) -> bool:
+    """Such a name is never read as a path."""
+    return source in (STDIN, *papers.HUB_IDS, *_BUNDLED)
+
+
+def locate(source: str, config: DataConfig, rank_header: HeaderTest) -> dict[str, Read]:
+    if source in papers.HUB_IDS:
+        return _hub(papers.HUB_IDS[source], config)
+    path = Path(source).expanduser()
+    if source in _BUNDLED:
+        path = resources.bundled("samples") / _BUNDLED[source]
+    if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+        return _saved(path)
+    if path.is_dir():
+        return _files(_data_files(path), path, rank_header)
+    if source == STDIN or path.exists():
+        return {"train": partial(read_file, path, rank_header)}
+    matches = [Path(each) for each in sorted(glob.glob(str(path), recursive=True))]
+    if files := [each for each in matches if each.is_file()]:
+        return _files(files, None, rank_header)
+    if _HUB_ID.fullmatch(source) and not _FILE_SUFFIX.search(source):
+        return _hub(source, config)
+    raise UsageError(
+        f"No data file at {source}. Check the path, or give a Hub id or one of: "
+        f"{', '.join([*papers.HUB_IDS, *_BUNDLED])}."
+    )
+
+
+def _data_files(folder: Path) -> list[Path]:
+    files = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.suffix.lower() in SUFFIXES and path.is_file() and path.name not in _NOT_DATA
+        # Hidden files, and the lock files of an open spreadsheet.
+        if not any(part.startswith((".", "~$")) for part in path.relative_to(folder).parts)
+    ]
+    if not files:
+        raise UsageError(f"{folder} holds no data. Its files must end in {', '.join(SUFFIXES)}.")
+    return files
+
+
+def _files(files: Sequence[Path], root: Path | None, rank_header: HeaderTest) -> dict[str, Read]:
+    groups: dict[str, list[Path]] = {}
+    for file in files:
+        is_test = _TEST_FILE.search(file.relative_to(root or file.parent).as_posix().lower())
+        groups.setdefault("test" if is_test else "train", []).append(file)
+
+    def read(paths: list[Path]) -> Rows:
+        return chain.from_iterable(read_file(path, rank_header) for path in paths)
+
+    return {split: partial(read, paths) for split, paths in groups.items()}
+
+
+def _saved(folder: Path) -> dict[str, Read]:
+    import datasets
+
+    try:
+        loaded = datasets.load_from_disk(str(folder))
+    except Exception as error:  # `datasets` passes on errors from every layer below it.
+        raise UsageError(f"Could not load {folder}: {first_line(error)}\nSave it again.") from None
+    return _splits(loaded if isinstance(loaded, dict) else {"train": loaded}, str(folder))
+
+
+def _hub(name: str, config: DataConfig) -> dict[str, Read]:
+    import datasets
+
+    try:
+        return _splits(datasets.load_dataset(name, config.subset, revision=config.revision), name)
+    except Exception as error:
+        raise AutoRuleError(
+            f"Could not load the data set {name}: {first_line(error)}\n"
+            "Check the name and your connection, run `hf auth login` if it is gated, "
+            "or give --dataset a local file."
+        ) from None
+
+
+def _splits(loaded: dict[str, Any], name: str) -> dict[str, Read]:
+    return {split: partial(numbered, rows, f"{name}, {split}") for split, rows in loaded.items()}

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 
-from autorule.config import DataConfig
+from autorule.core.config import DataConfig
+from autorule.core.errors import UsageError
+from autorule.core.files import digest
 from autorule.data.pairs import Example, PreferencePair, Prompt, id_of, prompt_of
 from autorule.data.scan import Entry, Scan
-from autorule.errors import UsageError
-from autorule.files import digest
 
 
 @dataclass(frozen=True)

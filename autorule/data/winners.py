@@ -6,8 +6,8 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from autorule.core.errors import UsageError
 from autorule.data.messages import Dropped
-from autorule.errors import UsageError
 
 _SIDE = re.compile(
     r"(?:(?:model|response|output|text|answer|option|reply|completion|assistant)_?)?"

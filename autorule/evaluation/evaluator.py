@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from autorule.chat import Response
-from autorule.config import CPU_EVALUATOR, Config, RewardModelConfig
-from autorule.evaluation import journal
+from autorule.core.chat import Response
+from autorule.core.config import CPU_EVALUATOR, Config, RewardModelConfig
+from autorule.core.files import digest
+from autorule.core.models import Pretrained, is_classifier
+from autorule.core.prompts import Prompt
 from autorule.evaluation.policies import Reply
-from autorule.files import digest
-from autorule.llm import Endpoint, Generation, LanguageModel, Sampling, open_model
-from autorule.models import Pretrained, is_classifier
-from autorule.prompts import Prompt
+from autorule.llm import Endpoint, Generation, LanguageModel, Sampling, journal, open_model
 
 GPU_EVALUATOR = "Qwen/Qwen3-8B"
 

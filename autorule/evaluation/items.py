@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autorule.config import Config
+from autorule.core.config import Config
+from autorule.core.errors import AutoRuleError, UsageError, first_line
+from autorule.core.files import digest
 from autorule.data import PreferencePair, Split, load_splits, to_prompt
-from autorule.data.locating import locate
 from autorule.data.pairs import Prompt, prompt_of
 from autorule.data.papers import is_mt_bench_test
 from autorule.data.readers import read_file
-from autorule.errors import AutoRuleError, UsageError, first_line
-from autorule.files import digest
+from autorule.data.sources import locate
 
 ALPACA_EVAL = "alpaca-eval"
 

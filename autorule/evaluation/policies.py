@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from autorule.chat import Response, join_thinking
-from autorule.config import Config, ServedModelConfig
+from autorule.core.chat import Response, join_thinking
+from autorule.core.config import Config, ServedModelConfig
+from autorule.core.errors import UsageError
+from autorule.core.files import digest
+from autorule.core.models import Pretrained
 from autorule.data.readers import read_records
-from autorule.errors import UsageError
-from autorule.evaluation import journal
 from autorule.evaluation.items import ALPACA_EVAL, MT_BENCH_CATEGORIES, Item, alpaca_eval_file
-from autorule.files import digest
-from autorule.llm import Endpoint, Generation, LanguageModel, Sampling, open_model
-from autorule.models import Pretrained
+from autorule.llm import Endpoint, Generation, LanguageModel, Sampling, journal, open_model
 
 CHOSEN = "chosen"
 

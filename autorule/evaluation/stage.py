@@ -7,17 +7,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from autorule.config import Config
-from autorule.console import is_main_process, progress, warn
-from autorule.errors import AutoRuleError, UsageError
-from autorule.evaluation import exports, summary, winrate
+from autorule.core.config import Config
+from autorule.core.errors import AutoRuleError, UsageError
+from autorule.core.files import digest, write_json, write_jsonl
+from autorule.core.logs import is_main_process, progress, warn
+from autorule.core.models import release_memory
+from autorule.core.run import FORMAT, Recipe, Run
+from autorule.evaluation import results, winrate
 from autorule.evaluation.evaluator import Evaluator
 from autorule.evaluation.items import ALPACA_EVAL, load_items
 from autorule.evaluation.policies import CHOSEN, Policy, Reply
-from autorule.files import digest, write_json, write_jsonl
-from autorule.models import release_memory
 from autorule.reward import Reward, reward_recipe
-from autorule.run import FORMAT, Recipe, Run
 
 Row = dict[str, Any]
 
@@ -66,14 +66,14 @@ class Evaluation:
         rows = {name: [_row(name, reply) for reply in each] for name, each in replies.items()}
         reward = Reward.from_config(self._config) if self._config.rules else None
         for name in replies:
-            exports.export(name, replies[name], self._folder)
+            results.export(name, replies[name], self._folder)
             for row, more in zip(rows[name], self._measure(replies[name], reward), strict=True):
                 row.update(more)
         write_jsonl(self._run.eval_outputs, [row for each in rows.values() for row in each])
 
         baseline, *challengers = replies
         policies = {
-            name: summary.describe(rows[name], reward.rules if reward else None) for name in rows
+            name: results.describe(rows[name], reward.rules if reward else None) for name in rows
         }
         judgments = []
         for name in challengers if self._evaluator else ():

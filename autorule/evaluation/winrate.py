@@ -9,10 +9,10 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit, ndtri
 
-from autorule import stats
+from autorule.core import stats
+from autorule.core.errors import UsageError
 from autorule.data.readers import read_records
 from autorule.data.winners import number
-from autorule.errors import UsageError
 
 Row = dict[str, Any]
 

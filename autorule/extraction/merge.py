@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from autorule.config import ExtractConfig
-from autorule.console import warn
-from autorule.errors import AutoRuleError
+from autorule.core.config import ExtractConfig
+from autorule.core.errors import AutoRuleError
+from autorule.core.logs import warn
+from autorule.core.models import Pretrained
 from autorule.extraction import parsing
 from autorule.extraction.teacher import Request, Row, Teacher
 from autorule.llm import Generation
-from autorule.models import Pretrained
 
 if TYPE_CHECKING:
-    from autorule.extraction.neighbours import Embedder
+    from autorule.extraction.embedder import Embedder
 
 _MAX_ROUNDS = 10
 _STALLED = 0.9  # A round that keeps more than this share of its rules has found all it can.
@@ -74,7 +74,7 @@ def contradictions(teacher: Teacher, texts: Sequence[str], file: Path) -> list[t
 def _open_embedder(config: ExtractConfig, rules: int) -> "Embedder | None":
     if not config.embedder or not (rules > config.merge_batch or config.min_similarity):
         return None
-    from autorule.extraction.neighbours import Embedder  # It imports torch.
+    from autorule.extraction.embedder import Embedder  # It imports torch.
 
     try:
         return Embedder(Pretrained(config.embedder))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from autorule.rules import LIST_MARKER
+from autorule.rules.ruleset import LIST_MARKER
 
 _COPIED_RUN_WORDS = 6
 _COPIED_SENTENCE_WORDS = 3

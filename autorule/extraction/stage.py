@@ -5,17 +5,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from autorule.config import Config
-from autorule.console import process_count, say, warn
+from autorule.core.config import Config
+from autorule.core.errors import AutoRuleError, UsageError
+from autorule.core.files import digest, write_jsonl
+from autorule.core.logs import process_count, say, warn
+from autorule.core.run import Recipe, StageFolder
 from autorule.data import PreferencePair, Splits
-from autorule.errors import AutoRuleError, UsageError
-from autorule.extraction import candidates, planning
+from autorule.extraction import candidates
 from autorule.extraction.merge import Candidate, contradictions, merge
 from autorule.extraction.parsing import is_copied
 from autorule.extraction.teacher import Row, Teacher
-from autorule.files import digest, write_jsonl
 from autorule.rules import Provenance, Rule, RuleSet, rule_id
-from autorule.run import Recipe, StageFolder
 
 
 class NoRulesError(AutoRuleError):
@@ -57,9 +57,9 @@ class Extraction:
             seed=config.seed,
         )
 
-    def plan(self) -> list[planning.Step]:
+    def plan(self) -> list[candidates.Step]:
         self._teacher.introduce()
-        return planning.expect(self._teacher, list(self._pairs.values()), self._config)
+        return candidates.expect(self._teacher, list(self._pairs.values()), self._config)
 
     def execute(self) -> dict[str, int]:
         try:

@@ -8,13 +8,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from autorule.chat import Message
-from autorule.config import Config
-from autorule.console import say, warn
-from autorule.errors import AutoRuleError
+from autorule.core.chat import Message
+from autorule.core.config import Config
+from autorule.core.errors import AutoRuleError
+from autorule.core.files import append_jsonl, digest, recover_jsonl
+from autorule.core.hardware import Hardware
+from autorule.core.logs import say, warn
+from autorule.core.models import Pretrained
+from autorule.core.prompts import Prompt
 from autorule.extraction.parsing import UnreadableError
-from autorule.files import append_jsonl, digest, recover_jsonl
-from autorule.hardware import Hardware
 from autorule.llm import (
     Endpoint,
     Generation,
@@ -23,8 +25,6 @@ from autorule.llm import (
     generate_with_progress,
     open_model,
 )
-from autorule.models import Pretrained
-from autorule.prompts import Prompt
 
 GPU_TEACHER = "Qwen/Qwen3-8B"
 CPU_TEACHER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

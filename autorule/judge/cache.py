@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from autorule.console import warn
-from autorule.errors import first_line
+from autorule.core.errors import first_line
+from autorule.core.logs import warn
 
 FILE_NAME = "verdicts-v1.sqlite"  # A new format takes a new name, so releases can share a node.
 

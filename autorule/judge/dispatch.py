@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autorule.chat import Response
-from autorule.files import digest
+from autorule.core.chat import Response
+from autorule.core.files import digest
 from autorule.judge.cache import VerdictCache
 from autorule.judge.verdicts import Cell, Judge, Verdicts
 from autorule.rules import Rule

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from autorule import stats
-from autorule.chat import Response
-from autorule.config import Config
-from autorule.console import progress
-from autorule.errors import AutoRuleError, UsageError
-from autorule.judge.opening import judge_identity, open_judge
+from autorule.core import stats
+from autorule.core.chat import Response
+from autorule.core.config import Config
+from autorule.core.errors import AutoRuleError, UsageError
+from autorule.core.logs import progress
+from autorule.core.models import release_memory
+from autorule.judge.loading import judge_identity, open_judge
 from autorule.judge.verdicts import Verdicts
-from autorule.models import release_memory
 from autorule.rules import Rule
 
 _LAYOUTS = ("conversation_first", "rule_first")

@@ -1,11 +1,11 @@
 """Check a judge and estimate its work, without loading weights."""
 
-from autorule.chat import ChatEncoder
-from autorule.config import Config
-from autorule.judge.entailment import entailment_label
-from autorule.judge.opening import local_source, open_judge
-from autorule.judge.question import Question, QuestionTokenizer
-from autorule.models import is_classifier
+from autorule.core.chat import ChatEncoder
+from autorule.core.config import Config
+from autorule.core.models import is_classifier
+from autorule.judge.backends.entailment import entailment_label
+from autorule.judge.backends.question import Question, QuestionTokenizer
+from autorule.judge.loading import local_source, open_judge
 from autorule.rules import RuleSet
 
 _TURN_TOKENS = 6  # A chat template's own, between the rule and the verdict.

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from autorule.chat import Response
+from autorule.core.chat import Response
 from autorule.rules import Rule
 
 # The probability that a rule is met, or the reason why there is none.

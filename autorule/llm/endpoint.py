@@ -2,7 +2,9 @@
 
 import math
 import os
+import queue
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -12,15 +14,11 @@ from typing import Any, TypeVar
 import httpx
 import tenacity
 
-from autorule.concurrency import as_they_finish
-from autorule.config import ServedModelConfig, merged
-from autorule.console import warn
-from autorule.errors import AutoRuleError, RequestError, UsageError, first_line
-from autorule.files import digest, parse_json
+from autorule.core.config import ServedModelConfig, merged
+from autorule.core.errors import AutoRuleError, RequestError, UsageError, first_line
+from autorule.core.files import digest, parse_json
+from autorule.core.logs import warn
 from autorule.llm.replies import MALFORMED, PassingError, Reply, flag
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _CONNECT_SECONDS = 10
 _REST_SECONDS = 30
@@ -29,6 +27,8 @@ _BACKOFF = tenacity.wait_random_exponential(multiplier=0.5, max=30)
 _DEPLOYMENT = re.compile(r"/openai/deployments/([^/?]+)")
 
 _warn_once = cache(warn)  # Each stage opens its endpoints again.
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Endpoint:
@@ -214,3 +214,38 @@ def _bare(name: str) -> str:
 
 def _is_vllm(card: dict[str, Any]) -> bool:
     return card.get("owned_by") == "vllm"
+
+
+def as_they_finish(
+    call: Callable[[T], R], items: Sequence[T], workers: int
+) -> Iterator[tuple[int, R]]:
+    """Yield each item's index and result. An exception stops the calls that have not begun.
+
+    The threads are daemons, unlike an executor's, so Ctrl-C need not wait for a slow server. A
+    worker begins its next call only once its last result has been taken, and so saved.
+    """
+    waiting = iter(enumerate(items))
+    finished: queue.SimpleQueue[tuple[int, Any, BaseException | None]] = queue.SimpleQueue()
+    jobs: queue.SimpleQueue[tuple[int, T] | None] = queue.SimpleQueue()
+
+    def work() -> None:
+        while job := jobs.get():
+            try:
+                finished.put((job[0], call(job[1]), None))
+            except BaseException as error:
+                finished.put((job[0], None, error))
+
+    workers = min(workers, len(items))
+    for _ in range(workers):
+        jobs.put(next(waiting))
+        threading.Thread(target=work, daemon=True).start()
+    try:
+        for _ in items:
+            index, result, error = finished.get()
+            if error:
+                raise error
+            yield index, result
+            jobs.put(next(waiting, None))
+    finally:
+        for _ in range(workers):
+            jobs.put(None)

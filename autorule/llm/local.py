@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from transformers import LogitsProcessorList
 
-from autorule import batching
-from autorule.chat import THINK_CLOSE, THINK_OPEN, ChatEncoder, Message, split_thinking
-from autorule.hardware import Hardware
+from autorule.core.chat import THINK_CLOSE, THINK_OPEN, ChatEncoder, Message, split_thinking
+from autorule.core.hardware import Hardware
+from autorule.core.models import Pretrained, by_length, context_length, load_for_inference
 from autorule.llm import continuous
-from autorule.llm.base import Generation, OnToken, Sampling
 from autorule.llm.branches import supports_branches
-from autorule.models import Pretrained, context_length, load_for_inference
+from autorule.llm.generation import Generation, OnToken, Sampling
 
 _PADDED_BATCH_TOKENS = 131072  # Bounds a batch's key-value cache.
 
@@ -84,7 +83,7 @@ class LocalModel:
 
     def _decode_padded(self, prompts: _Prompts, sampling: Sampling, on_token: OnToken) -> _Outputs:
         sizes = {key: len(tokens) + sampling.max_tokens for key, tokens in prompts.items()}
-        for batch in batching.by_length(sizes, self._batch_size, _PADDED_BATCH_TOKENS):
+        for batch in by_length(sizes, self._batch_size, _PADDED_BATCH_TOKENS):
             outputs = self._padded_batch([prompts[index] for index in batch], sampling, on_token)
             yield from zip(batch, outputs, strict=True)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from autorule.errors import AutoRuleError, RequestError
+from autorule.core.errors import AutoRuleError, RequestError
 
 # What a reply of the wrong shape raises when it is indexed.
 MALFORMED = (LookupError, TypeError, AttributeError, ValueError, OverflowError, RecursionError)

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from autorule.chat import COMMON_CONTROL_TOKENS, Message, defuse_messages, split_thinking
-from autorule.console import warn
-from autorule.errors import RequestError
-from autorule.llm.base import Generation, OnToken, Sampling
+from autorule.core.chat import COMMON_CONTROL_TOKENS, Message, defuse_messages, split_thinking
+from autorule.core.errors import RequestError
+from autorule.core.logs import warn
 from autorule.llm.endpoint import Endpoint
+from autorule.llm.generation import Generation, OnToken, Sampling
 from autorule.llm.replies import MALFORMED, RejectedError
 
 _WORD = re.compile(r"\w+")

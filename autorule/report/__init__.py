@@ -7,10 +7,10 @@ from pathlib import Path
 
 import jinja2
 
-from autorule.files import write_atomic
-from autorule.report import charts, wording
-from autorule.report.reading import RunView
-from autorule.run import Run
+from autorule.core.files import write_atomic
+from autorule.core.run import Run
+from autorule.report import charts
+from autorule.report.view import RunView, outcome
 
 __all__ = ["write_report"]
 
@@ -35,7 +35,7 @@ def write_report(
     page = environment.get_template("page.html.jinja").render(
         views=views,
         with_text=with_text,
-        outcome=wording.outcome,
+        outcome=outcome,
         charts=charts.training_charts(views),
         style=(_HERE / "page.css").read_text(encoding="utf-8"),
         script=script,

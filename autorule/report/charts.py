@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autorule.report.reading import RunView
+from autorule.report.view import RunView
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 44, 310, 10, 130
 _MOST_POINTS = 200

@@ -7,11 +7,11 @@ from typing import Protocol
 
 import numpy as np
 
-from autorule.chat import Response, as_scored
-from autorule.console import warn
+from autorule.core.chat import Response, as_scored
+from autorule.core.errors import AutoRuleError, UsageError
+from autorule.core.files import read_versioned, write_json
+from autorule.core.logs import warn
 from autorule.data import PreferencePair, Splits
-from autorule.errors import AutoRuleError, UsageError
-from autorule.files import read_versioned, write_json
 
 FORMAT = 1
 

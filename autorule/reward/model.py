@@ -1,4 +1,4 @@
-"""Load a reward model and score responses with it."""
+"""Score responses with a reward model, in this process or behind vLLM's `/classify`."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,17 +8,19 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from autorule import batching
-from autorule.chat import ChatEncoder, Response, cut_middle, share_budget
-from autorule.config import RewardModelConfig
-from autorule.errors import UsageError
-from autorule.hardware import Hardware
-from autorule.models import (
+from autorule.core.chat import ChatEncoder, Response, cut_middle, share_budget
+from autorule.core.config import RewardModelConfig
+from autorule.core.errors import RequestError, UsageError
+from autorule.core.hardware import Hardware
+from autorule.core.models import (
     Pretrained,
+    by_length,
     context_length,
     is_classifier,
     load_for_inference,
 )
+from autorule.llm import Endpoint
+from autorule.llm.replies import MALFORMED
 
 _BATCH_TOKENS = 16384
 
@@ -105,8 +107,36 @@ class RewardModel:
         encoded = [self._encoder.encode(response) for response in responses]
         lengths = {index: len(row["input_ids"]) for index, (row, _) in enumerate(encoded)}
         scores = np.empty(len(responses))
-        for batch in batching.by_length(lengths, self._batch_size, _BATCH_TOKENS):
+        for batch in by_length(lengths, self._batch_size, _BATCH_TOKENS):
             inputs = collate([encoded[index][0] for index in batch], self._pad_id or 0)
             inputs = {name: tensor.to(self._model.device) for name, tensor in inputs.items()}
             scores[batch] = self._model(**inputs).logits[:, 0].float().cpu().numpy()
         return scores
+
+
+class ServedRewardModel:
+    """Sends token ids, so that the server sees just what the model would see in this process."""
+
+    def __init__(self, source: Pretrained, config: RewardModelConfig) -> None:
+        require_reward_model(source)
+        self._endpoint = Endpoint(config, "reward_model")
+        limit = min(
+            config.max_tokens, self._endpoint.card.get("max_model_len") or config.max_tokens
+        )
+        self._encoder = RewardEncoder(
+            source.chat_tokenizer("served reward model"), source.config(), limit
+        )
+
+    def score(self, responses: Sequence[Response]) -> np.ndarray:
+        """NaN where the call failed."""
+        inputs = [self._encoder.encode(response)[0]["input_ids"] for response in responses]
+        return np.array([score for _, score in sorted(self._endpoint.each(self._one, inputs))])
+
+    def _one(self, tokens: list[int]) -> float:
+        # By default a sigmoid is applied to the score.
+        request = {"input": tokens, "use_activation": False, "add_special_tokens": False}
+        try:
+            (score,) = self._endpoint.post("/classify", request, tokens)["data"][0]["probs"]
+            return float(score)
+        except (RequestError, *MALFORMED):
+            return np.nan

@@ -6,11 +6,11 @@ from typing import Any
 
 import peft
 
-from autorule.config import Config, TrainingConfig
-from autorule.console import process_count
-from autorule.errors import UsageError, first_line
-from autorule.run import Run
-from autorule.schema import suggestion
+from autorule.core.config import Config, TrainingConfig
+from autorule.core.errors import UsageError, first_line
+from autorule.core.logs import process_count
+from autorule.core.run import Run
+from autorule.core.schema import suggestion
 
 _SET_ELSEWHERE = {
     "output_dir": "Use --out.",

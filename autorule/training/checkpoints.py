@@ -14,8 +14,8 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
-from autorule.files import read_versioned, write_json
-from autorule.run import FORMAT, WHOLE_CHECKPOINT, StageFolder
+from autorule.core.files import read_versioned, write_json
+from autorule.core.run import FORMAT, WHOLE_CHECKPOINT, StageFolder
 
 
 class Checkpoints(TrainerCallback):

@@ -9,23 +9,24 @@ import numpy as np
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
-from autorule.chat import ChatEncoder
-from autorule.config import Config
-from autorule.console import is_main_process, say, warn
+from autorule.core.chat import ChatEncoder
+from autorule.core.config import Config
+from autorule.core.errors import UsageError
+from autorule.core.logs import is_main_process, say, warn
+from autorule.core.models import Pretrained
+from autorule.core.run import Recipe, Run
 from autorule.data import Splits
 from autorule.data.pairs import Prompt
-from autorule.errors import UsageError
 from autorule.judge import judge_identity, judge_settings, open_judge
 from autorule.judge.planning import expected_tokens
-from autorule.models import Pretrained
 from autorule.reward import Reward, reward_model_source, reward_recipe
 from autorule.rules import RuleSet
-from autorule.run import Recipe, Run
-from autorule.training import arguments, sampling, template
+from autorule.training import arguments, validation
 from autorule.training.checkpoints import Checkpoints
-from autorule.training.fitting import fit
-from autorule.training.rewarding import TrainingReward
-from autorule.training.watching import Watcher
+from autorule.training.hacking import Watcher
+from autorule.training.loop import fit
+from autorule.training.reward import TrainingReward
+from autorule.training.sft import install_template
 
 
 class Grpo:
@@ -51,7 +52,7 @@ class Grpo:
                 "device_map": None,
             },
             **_rollout_settings(config),
-            **sampling.trainer_settings(settings.monitor),
+            **validation.trainer_settings(settings.monitor),
         )
 
     def recipe(self) -> Recipe:
@@ -69,7 +70,7 @@ class Grpo:
     def plan(self) -> dict[str, int]:
         config, args, tokenizer = self._config, self._arguments, self._policy().tokenizer()
         if not tokenizer.chat_template and config.sft.enabled:
-            template.install(tokenizer)
+            install_template(tokenizer)
         prompts, encoder = self._training_prompts(tokenizer), ChatEncoder(tokenizer)
         rollout = args.generation_batch_size
         steps_a_rollout = args.steps_per_generation * args.num_iterations
@@ -138,7 +139,7 @@ class Grpo:
             return None
         return config.model_copy(update={"judge": config.second_judge})
 
-    def _sampler(self, reward: Reward, tokenizer: Any) -> tuple[sampling.Sampler | None, Any]:
+    def _sampler(self, reward: Reward, tokenizer: Any) -> tuple[validation.Sampler | None, Any]:
         monitor = self._config.grpo.monitor
         if not monitor.every:
             return None, None
@@ -150,7 +151,7 @@ class Grpo:
         if not prompts:
             raise UsageError("No select prompt fits grpo.max_prompt_tokens. Raise it.")
         samples = _dataset(prompts, tokenizer).add_column("sample", range(len(prompts)))
-        return sampling.Sampler(reward, monitor, self._run.samples), samples
+        return validation.Sampler(reward, monitor, self._run.samples), samples
 
     def _fitting(self, prompts: Sequence[Prompt], tokenizer: Any) -> list[Prompt]:
         encoder, limit = ChatEncoder(tokenizer), self._config.grpo.max_prompt_tokens

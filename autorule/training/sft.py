@@ -1,4 +1,4 @@
-"""Supervised fine-tuning on the chosen replies."""
+"""Supervised fine-tuning on the chosen replies. A base model first gets a chat template."""
 
 from typing import Any
 
@@ -6,16 +6,20 @@ from datasets import Dataset
 from transformers import set_seed
 from trl import SFTConfig, SFTTrainer
 
-from autorule.chat import ChatEncoder
-from autorule.config import Config
-from autorule.console import say
+from autorule.core import resources
+from autorule.core.chat import ChatEncoder
+from autorule.core.config import Config
+from autorule.core.errors import UsageError
+from autorule.core.files import read_text
+from autorule.core.logs import say
+from autorule.core.models import Pretrained, context_length
+from autorule.core.run import Recipe, Run
 from autorule.data import Splits
-from autorule.errors import UsageError
 from autorule.llm.branches import shared_prefix_length
-from autorule.models import Pretrained, context_length
-from autorule.run import Recipe, Run
-from autorule.training import arguments, template
-from autorule.training.fitting import fit
+from autorule.training import arguments
+from autorule.training.loop import fit
+
+_START_OF_TURN, _END_OF_TURN, _PAD = "<|im_start|>", "<|im_end|>", "<|pad|>"
 
 
 class Sft:
@@ -48,7 +52,7 @@ class Sft:
 
     def plan(self) -> dict[str, int]:
         if not (tokenizer := self._source.tokenizer()).chat_template:
-            template.install(tokenizer)
+            install_template(tokenizer)
         rows, counts = self._rows(tokenizer)
         return {"steps": arguments.steps_for(self._arguments, len(rows)), **counts}
 
@@ -56,18 +60,18 @@ class Sft:
         config, tokenizer = self._config, self._source.tokenizer()
         if is_base_model := not tokenizer.chat_template:
             say("The policy has no chat template. Installing one, with end-of-turn and pad tokens.")
-            template.install(tokenizer)
+            install_template(tokenizer)
         rows, counts = self._rows(tokenizer)
 
         def load_base(dtype: str) -> Any:
             set_seed(config.seed)
             model = self._source.causal_model(dtype)
             if is_base_model:
-                template.adopt_tokens(model, tokenizer)
+                _adopt_tokens(model, tokenizer)
             return model
 
         model = load_base(arguments.weights_dtype(config.sft, config))
-        also_trained = template.trainable_embeddings(model) if is_base_model else {}
+        also_trained = _trainable_embeddings(model) if is_base_model else {}
         trainer = SFTTrainer(
             model=model,
             args=self._arguments,
@@ -99,3 +103,27 @@ class Sft:
             )
         say(f"Training on {len(rows)} replies. At {limit} tokens, {cut} cut and {dropped} dropped.")
         return rows, {"rows": len(rows), "cut": cut, "dropped": dropped}
+
+
+def install_template(tokenizer: Any) -> None:
+    template = resources.resolve("prompts/chat_template.jinja", "prompts")
+    tokenizer.chat_template = read_text(template)
+    tokenizer.add_tokens([_START_OF_TURN], special_tokens=True)
+    tokenizer.add_special_tokens({"eos_token": _END_OF_TURN, "pad_token": _PAD})
+
+
+def _adopt_tokens(model: Any, tokenizer: Any) -> None:
+    if len(tokenizer) > model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(len(tokenizer))
+    for config in (model.config.get_text_config(), model.generation_config):
+        config.eos_token_id, config.pad_token_id = tokenizer.eos_token_id, tokenizer.pad_token_id
+
+
+def _trainable_embeddings(model: Any) -> dict[str, Any]:
+    """LoRA freezes the embeddings and the head, where the new tokens have to be learnt."""
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    names = [name for name, module in model.named_modules() if module in (embeddings, head)]
+    return {
+        "modules_to_save": [name.rpartition(".")[2] for name in names],
+        "ensure_weight_tying": head.weight is embeddings.weight,
+    }

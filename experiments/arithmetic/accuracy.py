@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from autorule import stats
+from autorule.core import stats
 
 Cases = list[tuple[str, object]]
 _OPERATORS = {"plus": "+", "minus": "-", "times": "*"}

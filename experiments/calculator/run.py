@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from autorule import stats
-from autorule.calculator import mistakes
-from autorule.config import DataConfig
+from autorule.core import stats
+from autorule.core.config import DataConfig
+from autorule.core.files import digest
 from autorule.data import load_splits
-from autorule.files import digest
+from autorule.rules.calculator import mistakes
 
 LABELS = Path(__file__).with_name("labels.json")
 PAIR_FILES = ("ultrafeedback/*.jsonl", "hh_helpful/*.jsonl", "llama_factory/dpo*.json")

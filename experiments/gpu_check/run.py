@@ -21,12 +21,13 @@ import torch
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
-from autorule import RuleSet, resources
-from autorule.chat import ChatEncoder, Response
-from autorule.config import Config, JudgeConfig
-from autorule.hardware import Hardware
-from autorule.judge.causal import CausalJudge
-from autorule.judge.question import Question
+from autorule import RuleSet
+from autorule.core import resources
+from autorule.core.chat import ChatEncoder, Response
+from autorule.core.config import Config, JudgeConfig
+from autorule.core.hardware import Hardware
+from autorule.judge.backends.causal import CausalJudge
+from autorule.judge.backends.question import Question
 
 FIELDS = (
     "hidden_size", "intermediate_size", "num_hidden_layers",

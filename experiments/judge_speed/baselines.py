@@ -11,9 +11,9 @@ import torch
 import transformers
 
 from autorule import Rule
-from autorule.chat import ChatEncoder, Response
-from autorule.config import Config
-from autorule.judge.question import Question
+from autorule.core.chat import ChatEncoder, Response
+from autorule.core.config import Config
+from autorule.judge.backends.question import Question
 
 Arm = Callable[[Sequence[Response], Sequence[Rule]], object]
 

@@ -24,14 +24,14 @@ import psutil
 from baselines import autochecklist, one_prompt_per_rule, zero_shot_pipeline
 
 from autorule import Rule, RuleSet
-from autorule.chat import ChatEncoder, Response
-from autorule.config import Config, DataConfig
+from autorule.core.chat import ChatEncoder, Response
+from autorule.core.config import Config, DataConfig
+from autorule.core.models import Pretrained, release_memory
 from autorule.data import load_splits
 from autorule.judge import open_judge
-from autorule.judge.question import QuestionTokenizer
-from autorule.judge.vllm import counter, prefix_cache_counters
+from autorule.judge.backends.question import QuestionTokenizer
+from autorule.judge.backends.vllm import counter, prefix_cache_counters
 from autorule.llm import Endpoint
-from autorule.models import Pretrained, release_memory
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 ENTAILMENT_MODEL = "facebook/bart-large-mnli"

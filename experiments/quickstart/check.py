@@ -12,10 +12,10 @@ from pathlib import Path
 import helpdesk
 import numpy as np
 
-from autorule import hardware, stats
+from autorule.core import hardware, stats
+from autorule.core.models import Pretrained
 from autorule.llm import Sampling
 from autorule.llm.local import LocalModel
-from autorule.models import Pretrained
 
 SAMPLING = Sampling(max_tokens=48, temperature=0.7, seed=0)
 

@@ -5,8 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from autorule.files import read_json, write_atomic
-from autorule.stats import Estimate
+from autorule.core.files import read_json, write_atomic
+from autorule.core.stats import Estimate
 
 HERE = Path(__file__).parent
 DATA_SETS = {

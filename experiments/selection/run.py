@@ -9,12 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from autorule import Reward, RuleSet, stats
-from autorule.audit.choosing import choose
+from autorule import Reward, RuleSet
 from autorule.audit.evidence import Evidence, margins
-from autorule.config import Config
+from autorule.audit.stepwise import choose
+from autorule.core import stats
+from autorule.core.config import Config
+from autorule.core.files import write_json, write_jsonl
 from autorule.data import load_splits
-from autorule.files import write_json, write_jsonl
 from autorule.judge import Verdicts
 
 HERE = Path(__file__).parent

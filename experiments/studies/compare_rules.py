@@ -9,11 +9,12 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from autorule import RuleSet, pipeline
-from autorule.config import Config, parse_assignments
+from autorule import RuleSet
+from autorule.core.config import Config, parse_assignments
+from autorule.core.files import safe_name, write_atomic
 from autorule.extraction.merge import Candidate, merge
 from autorule.extraction.teacher import Teacher
-from autorule.files import safe_name, write_atomic
+from autorule.pipeline import jobs
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -34,7 +35,7 @@ def main(arguments: list[str] | None = None) -> None:
     rules = [
         Candidate(rule.text, frozenset([name]))
         for name, config in configs.items()
-        for rule in RuleSet.load(pipeline.extract(config)[0]).rules
+        for rule in RuleSet.load(jobs.extract(config)[0]).rules
     ]
     first = next(iter(configs.values()))
     unlimited = first.extract.model_copy(update={"max_rules": len(rules)})

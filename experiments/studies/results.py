@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from autorule import stats
-from autorule.files import read_json, read_jsonl, write_atomic
-from autorule.run import Run
+from autorule.core import stats
+from autorule.core.files import read_json, read_jsonl, write_atomic
+from autorule.core.run import Run
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "quickstart"))
 import helpdesk

@@ -14,10 +14,10 @@ from typing import Any
 import results
 
 from autorule import cli
-from autorule.config import Config, parse_assignments
-from autorule.files import read_text, write_atomic, write_jsonl
-from autorule.run import Run
-from autorule.yamls import dump_yaml, parse_yaml
+from autorule.core.config import Config, parse_assignments
+from autorule.core.files import read_text, write_atomic, write_jsonl
+from autorule.core.run import Run
+from autorule.core.yamls import dump_yaml, parse_yaml
 
 HERE = Path(__file__).parent
 PLAN = parse_yaml(read_text(HERE / "arms.yaml").replace("{here}", str(HERE)), "arms.yaml")

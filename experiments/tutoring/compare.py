@@ -12,9 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from autorule import RuleSet, stats
-from autorule.files import digest, read_json, read_jsonl
-from autorule.run import Run
+from autorule import RuleSet
+from autorule.core import stats
+from autorule.core.files import digest, read_json, read_jsonl
+from autorule.core.run import Run
 
 
 def selected_and_audited(run: Run, name: str, rules: str) -> Run | None:

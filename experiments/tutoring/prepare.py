@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from autorule import Rule, RuleSet
-from autorule.files import write_jsonl
+from autorule.core.files import write_jsonl
 
 Row = dict[str, Any]
 

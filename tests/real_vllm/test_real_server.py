@@ -15,8 +15,8 @@ import tiny
 from conftest import REPOSITORY, free_port
 
 from autorule import Reward, RuleSet
-from autorule.chat import Response
-from autorule.config import Config
+from autorule.core.chat import Response
+from autorule.core.config import Config
 from autorule.judge import open_judge
 
 pytestmark = pytest.mark.vllm

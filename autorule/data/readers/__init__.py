@@ -10,11 +10,11 @@ from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
+from autorule.core.errors import UsageError, first_line
+from autorule.core.files import as_text
 from autorule.data.readers import json_rows, sheets
 from autorule.data.readers.rows import HeaderTest, Rows, numbered
 from autorule.data.winners import plain
-from autorule.errors import UsageError, first_line
-from autorule.text import as_text
 
 __all__ = ["STDIN", "SUFFIXES", "HeaderTest", "Rows", "numbered", "read_file", "read_records"]
 

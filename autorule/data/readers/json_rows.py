@@ -4,10 +4,9 @@ import json
 import re
 from typing import IO, Any
 
+from autorule.core.errors import UsageError
+from autorule.core.files import STRICT_JSON, is_damaged, json_problem, parse_json
 from autorule.data.readers.rows import MAX_ROW_CHARACTERS, Rows, damaged, numbered, too_long
-from autorule.errors import UsageError
-from autorule.files import STRICT_JSON, json_problem, parse_json
-from autorule.text import is_damaged
 
 _WRAPPERS = ("data", "rows", "pairs", "examples", "records", "items", "train")
 _BETWEEN_ROWS = re.compile(r"[\s,]*")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from autorule.errors import UsageError
+from autorule.core.errors import UsageError
 
 MAX_ROW_CHARACTERS = 16_000_000
 

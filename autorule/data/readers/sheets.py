@@ -11,9 +11,9 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import IO, Any
 
+from autorule.core.errors import UsageError, first_line
+from autorule.core.files import is_damaged
 from autorule.data.readers.rows import MAX_ROW_CHARACTERS, HeaderTest, Rows, damaged
-from autorule.errors import UsageError, first_line
-from autorule.text import is_damaged
 
 _SEPARATORS = ",;\t|"
 _TITLE_ROWS = 50  # How far down the header may stand.

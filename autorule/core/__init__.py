@@ -1,0 +1,1 @@
+"""What every layer stands on: config, the run directory, files, hardware and statistics."""

@@ -1,0 +1,426 @@
+"""Every setting: defaults, then one YAML file, then `--set` overrides."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import parse_qs, urlsplit
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    JsonValue,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from autorule.core import hardware, resources
+from autorule.core.errors import UsageError
+from autorule.core.files import check_format, read_text
+from autorule.core.schema import Schema, suggestion
+from autorule.core.yamls import parse_yaml
+
+FORMAT = 1
+
+CPU_JUDGE = "facebook/bart-large-mnli"
+CPU_EVALUATOR = "cross-encoder/ms-marco-MiniLM-L6-v2"
+MODEL_ROLES = ("teacher", "judge", "second_judge", "policy", "reward_model", "evaluator")
+
+
+def _base_url(url: str) -> str:
+    """Providers also show the whole address of a call, so that is taken too."""
+    parts = urlsplit(url)
+    if parts.username or parts.password or parse_qs(parts.query, True).keys() - {"api-version"}:
+        raise ValueError("keep secrets out of the URL; name their variable in api_key_env.")
+    path = parts.path.rstrip("/").removesuffix("/chat/completions")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or not path:
+        raise ValueError(
+            "give the API's base URL with its path, usually ending in /v1, "
+            "such as http://127.0.0.1:8011/v1."
+        )
+    return parts._replace(path=path, fragment="").geturl()
+
+
+def _extra_body(body: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    for key in body.keys() & {"model", "messages", "prompt", "input", "stream"}:
+        raise ValueError(f"{key!r} is set by AutoRule. Remove it.")
+    return body
+
+
+BaseUrl = Annotated[str, AfterValidator(_base_url)]
+ExtraBody = Annotated[dict[str, JsonValue], AfterValidator(_extra_body)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Temperature = Annotated[float, Field(ge=0)]
+
+
+_MAP_FIELDS = [
+    "prompt", "system", "chosen", "rejected",
+    "response_a", "response_b", "winner", "a_wins", "b_wins", "tie", "score_a", "score_b",
+]  # fmt: skip
+
+
+class DataConfig(Schema):
+    source: str | None = None
+    map: dict[str, str] = Field(default_factory=dict)
+    skip_bad_rows: bool = False
+    split: str | None = None
+    subset: str | None = None
+    revision: str | None = None
+    select_share: Annotated[float, Field(ge=0, lt=0.5)] = 0.2
+    test_share: Annotated[float, Field(ge=0, lt=0.5)] = 0.1
+    max_select: PositiveInt = 1000
+    max_test: PositiveInt = 2000
+    filter_tokenizer: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+    @field_validator("map", mode="before")
+    @classmethod
+    def _names_known_fields(cls, value: Any) -> Any:
+        if isinstance(value, list):  # From --map, given several times or joined by commas.
+            items = [item for text in value for item in re.split(r",\s*(?=\w+=)", str(text))]
+            if not all("=" in item for item in items):
+                raise ValueError("--map takes FIELD=COLUMN, as in chosen=better.")
+            value = dict(item.split("=", 1) for item in items)
+        if not isinstance(value, dict):
+            return value
+        for name in value.keys() - set(_MAP_FIELDS):
+            raise ValueError(f"unknown field {name!r}. {suggestion(str(name), _MAP_FIELDS)}")
+        if len(set(map(str, value.values()))) < len(value):
+            raise ValueError("two fields are given the same column or value. Give each its own.")
+        return {name: str(column) for name, column in value.items()}
+
+
+class ModelConfig(Schema):
+    model: str | None = None
+    revision: str | None = None
+
+
+class ServedModelConfig(ModelConfig):
+    """A model that runs in this process, or behind `url`."""
+
+    url: BaseUrl | None = None
+    replicas: tuple[BaseUrl, ...] = ()
+    api_key_env: str | None = None
+    concurrency: PositiveInt = 16
+    timeout: PositiveFloat = 600
+    deadline: PositiveFloat | None = None
+    retries: NonNegativeInt = 4
+    batch_size: PositiveInt = 32
+    extra_body: ExtraBody = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if not re.fullmatch(r"[A-Za-z_]\w{0,63}", self.api_key_env or "_"):
+            raise ValueError("api_key_env takes the name of an environment variable, not a key.")
+        if self.replicas and not self.url:
+            raise ValueError("replicas are servers beside the one in `url`. Set that too.")
+        return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _split_urls(cls, values: Any) -> Any:
+        if isinstance(values, dict) and "," in str(values.get("url")):
+            url, *replicas = map(str.strip, str(values["url"]).split(","))
+            return {**values, "url": url, "replicas": replicas}
+        return values
+
+    @property
+    def total_seconds(self) -> float:
+        """For one call, with all its tries and waits."""
+        return self.deadline or max(3 * self.timeout, 60)
+
+    def api_key(self, role: str) -> str:
+        key = os.environ.get(self.api_key_env or "", "").strip()
+        if self.api_key_env and not key:
+            raise UsageError(
+                f"{role}.api_key_env names an environment variable that is not set. "
+                "Export the key, and give that setting the variable's name."
+            )
+        if not (key.isascii() and key.isprintable()):
+            raise UsageError(f"The key in {self.api_key_env} has odd characters. Copy it again.")
+        return key
+
+    def outcome_settings(self, *free: str) -> dict[str, Any]:
+        """What can change the model's answers, besides its identity. Transport cannot."""
+        return self.changed(*ServedModelConfig.model_fields.keys() - {"extra_body"}, *free)
+
+
+class TeacherConfig(ServedModelConfig):
+    prompts: Literal["auto", "reasoning", "paper", "small"] = "auto"
+    temperature: Temperature | None = None
+    max_tokens: PositiveInt | None = None
+    thinking_tokens: PositiveInt | None = None
+    int8: bool | None = None
+
+    @model_validator(mode="after")
+    def _leaves_room_to_answer(self) -> Self:
+        if self.max_tokens and self.max_tokens <= (self.thinking_tokens or 0):
+            raise ValueError("max_tokens counts the thinking too. Set it above thinking_tokens.")
+        return self
+
+
+class JudgeConfig(ServedModelConfig):
+    timeout: PositiveFloat = 300
+    tokenizer: str | None = None
+    concise: bool = False
+    max_tokens: Annotated[int, Field(ge=32)] = 4096
+    min_label_mass: Share = 0.5
+    layout: Literal["conversation_first", "rule_first"] = "conversation_first"
+    block_size: Annotated[int, Field(ge=1, le=128)] | None = None
+    cache: bool = True
+    cache_dir: str | None = None
+    startup_check: bool = True
+    thinking_tokens: PositiveInt | None = None
+    int8: bool = False
+
+    def outcome_settings(self, *free: str) -> dict[str, Any]:
+        return super().outcome_settings("cache", "cache_dir", "startup_check", *free)
+
+
+class RewardModelConfig(ServedModelConfig):
+    timeout: PositiveFloat = 120
+    max_tokens: Annotated[int, Field(ge=16)] = 2048
+    batch_size: PositiveInt = 16
+
+    @model_validator(mode="after")
+    def _served_one_is_named(self) -> Self:
+        if self.url and not self.model:
+            raise ValueError("a served reward model needs `model` too, for its tokenizer.")
+        return self
+
+
+class ExtractConfig(Schema):
+    pairs: PositiveInt = 256
+    max_pair_chars: PositiveInt | None = None
+    source: Literal["chain", "explanation"] = "chain"
+    max_rules: PositiveInt = 50
+    min_support: PositiveInt | None = None
+    merge_batch: Annotated[int, Field(ge=2)] = 100
+    max_failed: Share = 0.5
+    embedder: str | None = "sentence-transformers/all-MiniLM-L6-v2"
+    min_similarity: Share | None = None
+
+
+class SelectConfig(Schema):
+    enabled: bool = True
+    strict: bool = True
+    significance: Annotated[float, Field(ge=0.001, le=0.5)] = 0.05
+    max_saturation: Annotated[float, Field(gt=0.5, le=1)] = 0.98
+    max_correlation: Annotated[float, Field(gt=0, le=1)] = 0.9
+    max_rules: PositiveInt | None = None
+    weights: bool = False
+    refine: NonNegativeInt = 0
+
+
+class AuditConfig(Schema):
+    enabled: bool = True
+    split: Literal["auto", "test", "all"] = "auto"
+    probe_prompts: NonNegativeInt = 24
+
+
+class RewardConfig(Schema):
+    alpha: float = 10.0
+    beta: float = -7.5
+    floor: Share | None = None
+    max_missing: Share = 0.25
+    include_thinking: bool = False
+
+
+class LoraConfig(Schema):
+    rank: PositiveInt = 16
+    alpha: PositiveInt = 32
+    target_modules: str | tuple[str, ...] = "all-linear"
+
+
+class TrainingConfig(Schema):
+    batch_size: PositiveInt | None = None
+    lora: LoraConfig | None = None
+    trainer: dict[str, Any] = Field(default_factory=dict)
+
+
+class SftConfig(TrainingConfig):
+    enabled: bool = True
+    max_tokens: PositiveInt = 2048
+
+
+class RmConfig(TrainingConfig):
+    enabled: bool = True
+    base: str | None = None
+
+
+class MonitorConfig(Schema):
+    every: PositiveInt | None = None
+    prompts: PositiveInt = 64
+    keep_best: bool = False
+    patience: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _has_samples(self) -> Self:
+        if (self.keep_best or self.patience) and not self.every:
+            raise ValueError("keep_best and patience need samples. Set `every` too.")
+        return self
+
+
+class GrpoConfig(TrainingConfig):
+    max_prompt_tokens: PositiveInt = 1024
+    rollouts: Literal["transformers", "colocate", "server"] = "transformers"
+    rollout_url: BaseUrl = "http://127.0.0.1:8000/v1"
+    length_penalty: PositiveInt | None = None
+    outage_seconds: Annotated[float, Field(ge=0)] = 600
+    monitor: MonitorConfig = MonitorConfig()
+
+
+class EvaluatorConfig(ServedModelConfig):
+    max_tokens: PositiveInt = 4096
+
+
+class EvalConfig(Schema):
+    policies: tuple[str, ...] = ()
+    baseline: str | None = None
+    source: str | None = None
+    prompts: PositiveInt = 1000
+    mt_bench: Literal["test", "all"] = "test"
+    temperature: Temperature = 0.7
+    max_tokens: PositiveInt = 1024
+    batch_size: PositiveInt = 32
+    api_key_env: str | None = None
+    extra_body: ExtraBody = Field(default_factory=dict)
+    difficulty: str | None = None
+
+
+class Config(Schema):
+    """All settings of a run. `docs/configuration.md` describes each key."""
+
+    format: Literal[1] = 1
+    intro: str | None = None
+    out: str | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    data: DataConfig = DataConfig()
+    rules: str | None = None
+    teacher: TeacherConfig = TeacherConfig()
+    judge: JudgeConfig = JudgeConfig()
+    second_judge: JudgeConfig | None = None
+    policy: ModelConfig = ModelConfig()
+    reward_model: RewardModelConfig = RewardModelConfig()
+    evaluator: EvaluatorConfig = EvaluatorConfig()
+    extract: ExtractConfig = ExtractConfig()
+    sft: SftConfig = SftConfig()
+    rm: RmConfig = RmConfig()
+    select: SelectConfig = SelectConfig()
+    audit: AuditConfig = AuditConfig()
+    reward: RewardConfig = RewardConfig()
+    grpo: GrpoConfig = GrpoConfig()
+    eval: EvalConfig = EvalConfig()
+
+    @classmethod
+    def load(
+        cls,
+        file: str | Path | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        for_gpu: bool = False,
+    ) -> "Config":
+        """Read a config by path or bundled name. `overrides` maps dotted keys to values."""
+        values = read_settings(file, overrides or {}, for_gpu)
+        return cls.parse(overlay(values, nested(overrides or {})), str(file or "settings"))
+
+    def with_values(self, overrides: Mapping[str, Any]) -> "Config":
+        return self.parse(overlay(self.model_dump(), nested(overrides)), "settings")
+
+    def hardware(self) -> hardware.Hardware:
+        return hardware.detect(self.device, self.dtype)
+
+
+def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
+    """Turn `a.b=value` strings into overrides, reading each value as YAML."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals or not key.strip():
+            raise UsageError(f"--set takes key=value, as in reward.alpha=5, not {assignment!r}.")
+        overrides[key.strip()] = parse_yaml(value, f"--set {key}")
+    return overrides
+
+
+def read_settings(
+    file: str | Path | None, overrides: Mapping[str, Any], for_gpu: bool = False
+) -> dict[str, Any]:
+    """What a file sets on this hardware. `overrides` are read only for the device."""
+    values = {} if file is None else _read(resources.resolve(file, "pipelines"))
+    by_hardware = {key: values.pop(key) for key in list(values) if key in ("on_cpu", "on_gpu")}
+    if not by_hardware:
+        return values
+    device = overrides.get("device", values.get("device", "auto"))
+    on_gpu = for_gpu or Config.parse({"device": device}, str(file)).hardware().device == "cuda"
+    section = "on_gpu" if on_gpu else "on_cpu"
+    if not isinstance(chosen := by_hardware.get(section) or {}, dict):
+        raise UsageError(f"{file}: {section} must be a mapping of settings.")
+    return overlay(values, chosen)
+
+
+def nested(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    return merged({}, *(_nest(key, value) for key, value in overrides.items()))
+
+
+def overlay(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
+    """`layer` over `base`, less what `base` said about a model or server that is replaced."""
+    base = dict(base)
+    for role in MODEL_ROLES:
+        if isinstance(old := base.get(role), dict) and isinstance(new := layer.get(role), dict):
+            stale = _outdated(role, old, new)
+            base[role] = {key: value for key, value in old.items() if key not in stale}
+    return merged(base, layer)
+
+
+def _outdated(role: str, old: dict[str, Any], new: dict[str, Any]) -> set[str]:
+    changed = {key for key in ("model", "url") if key in new and new[key] != old.get(key)}
+    if role in ("judge", "second_judge", "evaluator"):  # No chat server has a classifier.
+        if new.get("url") and _is_known_classifier(old.get("model")):
+            changed.add("model")
+        elif old.get("url") and _is_known_classifier(new.get("model")):
+            changed.add("url")
+    belongings = {"model": ("model", "revision"), "url": ("url", "replicas")}
+    return {key for part in changed if old.get(part) for key in belongings[part]}
+
+
+def _is_known_classifier(name: Any) -> bool:
+    """By what is on this machine, since a served model's name means nothing to the Hub."""
+    if not isinstance(name, str) or name in (CPU_JUDGE, CPU_EVALUATOR):
+        return isinstance(name, str)
+
+    from huggingface_hub import try_to_load_from_cache
+
+    file: Any = Path(name).expanduser() / "config.json"
+    if not file.is_file():
+        with suppress(ValueError):  # It is no Hub id either.
+            file = try_to_load_from_cache(name, "config.json")
+    return os.path.isfile(str(file)) and "ForSequenceClassification" in read_text(Path(file))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    values = parse_yaml(read_text(path), str(path)) or {}
+    if not isinstance(values, dict):
+        raise UsageError(f"{path} must be a YAML mapping of settings; `autorule init` writes some.")
+    check_format(values.get("format", FORMAT), FORMAT, path)
+    return values
+
+
+def _nest(dotted_key: str, value: Any) -> dict[str, Any]:
+    key, dot, rest = dotted_key.partition(".")
+    if dot:
+        return {key: _nest(rest, value)}
+    return {key: str(value) if isinstance(value, Path) else value}
+
+
+def merged(base: dict[str, Any], *layers: dict[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for layer in layers:
+        for key, value in layer.items():
+            both_nest = isinstance(value, dict) and isinstance(result.get(key), dict)
+            result[key] = merged(result[key], value) if both_nest else value
+    return result

@@ -1,0 +1,215 @@
+"""Find, load and batch for pretrained models, with a clear error where that fails."""
+
+import gc
+import hashlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from autorule.core.config import ModelConfig
+from autorule.core.errors import AutoRuleError, UsageError, first_line
+from autorule.core.files import read_json
+from autorule.core.hardware import Hardware
+from autorule.core.run import Run, StageFolder
+
+_SAMPLED_BLOCKS, _BLOCK_BYTES = 256, 65536
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A model on the Hub or in a folder."""
+
+    name: str
+    revision: str | None = None
+
+    @classmethod
+    def named(cls, config: ModelConfig, role: str) -> "Pretrained":
+        if config.model is None:
+            raise UsageError(f"No {role} is named. Pass --{role}, or set {role}.model.")
+        return cls(config.model, config.revision)
+
+    @property
+    def identity(self) -> str:
+        """`name@revision`: a Hub commit, or a hash of a folder's files. Never a local path."""
+        if (folder := Path(self.location)).is_dir():
+            return f"{folder.resolve().name}@{_folder_hash(folder)}"
+        return f"{self.name}@{_hub_commit(self.name, self.revision)}"
+
+    @property
+    def location(self) -> str:
+        """What `from_pretrained` takes."""
+        folder = Path(self.name).expanduser()
+        return os.path.abspath(folder) if folder.is_dir() else self.name
+
+    @property
+    def adapter(self) -> dict[str, Any] | None:
+        """peft's config, where this is a folder that holds an adapter alone."""
+        folder = Path(self.location)
+        is_whole, file = (folder / "config.json").exists(), folder / "adapter_config.json"
+        return read_json(file) if file.is_file() and not is_whole else None
+
+    @property
+    def base(self) -> "Pretrained":
+        """What an adapter was trained on. A whole model is its own base."""
+        if not (adapter := self.adapter):
+            return self
+        # In a run that has moved, the stored path is stale, but the stage's record knows the base.
+        for stage in Path(self.location).parents[:2]:
+            beside = Pretrained(str(Run(stage.parent).stage("sft").model))
+            trained_on = StageFolder(stage).recorded().get("models", {}).values()
+            if trained_on and Path(beside.name).is_dir() and beside.identity in trained_on:
+                return beside
+        return Pretrained(adapter["base_model_name_or_path"])
+
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        return self.base._from_pretrained(AutoConfig)
+
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        has_own = (Path(self.location) / "tokenizer_config.json").exists()
+        return (self if has_own else self.base)._from_pretrained(AutoTokenizer)
+
+    def chat_tokenizer(self, role: str) -> Any:
+        tokenizer = self.tokenizer()
+        if not tokenizer.chat_template:
+            raise UsageError(
+                f"{self.name} has no chat template, so it cannot be the {role}. "
+                "Name an instruction-tuned model."
+            )
+        return tokenizer
+
+    def causal_model(self, dtype: str) -> Any:
+        from transformers import AutoModelForCausalLM
+
+        return self._merged(self.base._from_pretrained(AutoModelForCausalLM, dtype=dtype))
+
+    def classifier(self, dtype: str, **options: Any) -> Any:
+        from transformers import AutoModelForSequenceClassification
+
+        loader = AutoModelForSequenceClassification
+        return self._merged(self.base._from_pretrained(loader, dtype=dtype, **options))
+
+    def encoder(self) -> Any:
+        from transformers import AutoModel
+
+        return self._from_pretrained(AutoModel, dtype="float32")
+
+    def _merged(self, base: Any) -> Any:
+        if not self.adapter:
+            return base
+
+        from peft import PeftModel
+
+        return PeftModel.from_pretrained(base, self.location, torch_device="cpu").merge_and_unload()
+
+    def _from_pretrained(self, loader: Any, **options: Any) -> Any:
+        if not Path(self.location).is_dir():
+            _hub_commit(self.name, self.revision)
+        try:
+            return loader.from_pretrained(self.location, revision=self.revision, **options)
+        except (OSError, ValueError) as error:
+            raise AutoRuleError(
+                f"Could not load the model {self.name}: {first_line(error)}\n"
+                "It must be a transformers model, with its config, weights and tokenizer."
+            ) from None
+
+
+def is_classifier(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def load_for_inference(load: Callable[[str], Any], hardware: Hardware) -> Any:
+    """`load` gives the model in a dtype."""
+    with outside_sharding():
+        if not hardware.int8:
+            return load(hardware.dtype).to(hardware.torch_device).eval()
+
+        from autorule.core.int8 import quantize
+
+        return quantize(load("auto"), hardware.dtype).eval()
+
+
+@contextmanager
+def outside_sharding() -> Iterator[None]:
+    """Load whole models. Under ZeRO-3 or FSDP, transformers would shard or skip their weights."""
+    from transformers.integrations import deepspeed
+
+    zero = deepspeed._hf_deepspeed_config_weak_ref() if deepspeed.deepspeed_config() else None
+    lazy = os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
+    deepspeed.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        if zero:
+            deepspeed.set_hf_deepspeed_config(zero)
+        if lazy is not None:
+            os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = lazy
+
+
+def context_length(config: Any, tokenizer: Any) -> int:
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return min(positions or tokenizer.model_max_length, tokenizer.model_max_length)
+
+
+def hide_brief_progress_bars() -> None:
+    """transformers draws a bar for every load and save. Keep those that take a while."""
+    from transformers.utils.logging import set_tqdm_hook
+
+    set_tqdm_hook(lambda bar, args, options: bar(*args, **{**options, "delay": 3, "leave": False}))
+
+
+def release_memory() -> None:
+    """Hand back what a finished stage's models held, before the next stage loads its own."""
+    gc.collect()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+
+
+@cache
+def _hub_commit(name: str, revision: str | None) -> str:
+    from huggingface_hub import hf_hub_download
+
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise UsageError(f"No model folder at {name}. Check the path, or give a Hub id.")
+    try:
+        return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+    except Exception as error:  # The Hub's client raises its HTTP library's errors too.
+        raise AutoRuleError(
+            f"Could not download the model {name}: {first_line(error)}\n"
+            "Check the name and your connection, run `hf auth login` if the model is gated, "
+            "or give a local folder."
+        ) from None
+
+
+def _folder_hash(folder: Path) -> str:
+    """Reads blocks spread through each file, since weights can run to hundreds of GB."""
+    sha = hashlib.sha256()
+    for path in sorted(folder.iterdir()):
+        if path.suffix in (".json", ".jinja", ".safetensors", ".bin"):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, max(_BLOCK_BYTES, size // _SAMPLED_BLOCKS)):
+                    file.seek(offset)
+                    sha.update(file.read(_BLOCK_BYTES))
+    return sha.hexdigest()[:16]
+
+
+def by_length(lengths: Mapping[int, int], max_rows: int, max_tokens: int) -> Iterator[list[int]]:
+    """Batches of keys, longest first so that running out of memory shows at once.
+
+    `max_tokens` bounds a batch's size once padded. A longer sequence goes alone.
+    """
+    order = sorted(lengths, key=lambda key: -lengths[key])
+    start = 0
+    while start < len(order):
+        rows = max(1, min(max_rows, max_tokens // max(1, lengths[order[start]])))
+        yield order[start : start + rows]
+        start += rows

@@ -1,0 +1,218 @@
+"""The run directory: where each file lives, and which stages are finished."""
+
+import json
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from autorule.core.config import Config, ModelConfig
+from autorule.core.errors import UsageError
+from autorule.core.files import digest, read_versioned, write_json
+from autorule.core.locking import exclusive
+from autorule.core.logs import is_main_process, process_count
+
+FORMAT = 1
+STAGES = ("extract", "sft", "rm", "select", "audit", "grpo", "eval")
+WHOLE_CHECKPOINT = "autorule.json"  # Written once every rank has finished saving.
+
+# What may differ, with --accept-changes, between a checkpoint and the run that resumes from it.
+_ACCEPTABLE = re.compile(r"(settings|models|inputs)\.(rules|reward|rm|judge|second_judge)")
+
+_LIBRARIES = ("autorule", "torch", "transformers", "trl", "peft", "accelerate", "datasets")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides a stage's result. A finished stage with the same recipe is skipped."""
+
+    settings: dict[str, Any]
+    inputs: Mapping[str, str | None]
+    models: Mapping[str, str | None]
+    seed: int
+
+    def extended(
+        self,
+        settings: Mapping[str, Any],
+        inputs: Mapping[str, str | None],
+        models: Mapping[str, str | None] | None = None,
+    ) -> "Recipe":
+        return Recipe(
+            {**self.settings, **settings},
+            {**self.inputs, **inputs},
+            {**self.models, **(models or {})},
+            self.seed,
+        )
+
+    def without(self, role: str) -> "Recipe":
+        settings = {key: value for key, value in self.settings.items() if key != role}
+        models = {key: value for key, value in self.models.items() if key != role}
+        return Recipe(settings, self.inputs, models, self.seed)
+
+    def as_json(self) -> dict[str, Any]:
+        return json.loads(json.dumps(vars(self)))
+
+    @property
+    def hash(self) -> str:
+        return digest(self.as_json())
+
+
+class StageFolder:
+    """One stage's files. `stage.json` is written last, and marks the stage as finished."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model = path / "model"
+        self.adapter = path / "adapter"
+        self.checkpoints = path / "checkpoints"
+        self.metrics_log = path / "metrics.jsonl"
+        self.metrics = path / "metrics.json"
+        self._marker = path / "stage.json"
+        self._attempt = path / "started.json"
+        self._accepted: list[str] = []
+
+    @property
+    def finished(self) -> bool:
+        return self._marker.exists()
+
+    @property
+    def last_checkpoint(self) -> Path | None:
+        """The newest whole one."""
+        whole = [file.parent for file in self.checkpoints.glob(f"checkpoint-*/{WHOLE_CHECKPOINT}")]
+        return max(whole, key=lambda path: int(path.name.rpartition("-")[2]), default=None)
+
+    def record(self) -> dict[str, Any]:
+        return read_versioned(self._marker, FORMAT)
+
+    def recorded(self) -> dict[str, Any]:
+        """The recipe that it finished with, or else began with. Empty if it never began."""
+        files = [file for file in (self._marker, self._attempt) if file.exists()]
+        return read_versioned(files[0], FORMAT) if files else {}
+
+    def needs_running(self, recipe: Recipe, *, accept_changes: bool = False) -> bool:
+        """False if it finished with this recipe. Refuses to mix work from two recipes."""
+        afresh = f"Choose another --out, or delete {self.path} to run this stage again."
+        if self.finished:
+            if changes := _changes(self.record(), recipe):
+                raise _refusal(f"{self.path} was made", changes, afresh)
+            return False
+        if self._attempt.exists() and (checkpoint := self.last_checkpoint):
+            attempt = read_versioned(self._attempt, FORMAT)
+            changes = _changes(attempt, recipe)
+            acceptable = all(map(_ACCEPTABLE.match, changes))
+            if changes and not (accept_changes and acceptable):
+                go_on = "To resume with the new reward, pass --accept-changes. " * acceptable
+                raise _refusal(f"{self.path} has checkpoints made", changes, go_on + afresh)
+            new = [f"after {checkpoint.name}, {change}" for change in changes.values()]
+            self._accepted = attempt.get("accepted_changes", []) + new
+        return True
+
+    def differs(self, recipe: Recipe) -> bool:
+        return self.finished and bool(_changes(self.record(), recipe))
+
+    def start(self, recipe: Recipe) -> None:
+        self._started = time.monotonic()
+        if is_main_process():
+            write_json(self._attempt, self._describe(recipe))
+
+    def finish(self, recipe: Recipe, counts: dict[str, int]) -> None:
+        if not is_main_process():
+            return
+        record = {
+            **self._describe(recipe),
+            "libraries": {name: metadata.version(name) for name in _LIBRARIES},
+            "counts": counts,
+            "processes": process_count(),
+            "seconds": round(time.monotonic() - self._started, 1),
+        }
+        write_json(self._marker, record)
+        self._attempt.unlink()
+
+    def _describe(self, recipe: Recipe) -> dict[str, Any]:
+        accepted = {"accepted_changes": self._accepted} if self._accepted else {}
+        return {"format": FORMAT, "hash": recipe.hash, **recipe.as_json(), **accepted}
+
+
+def _changes(record: dict[str, Any], recipe: Recipe) -> dict[str, str]:
+    wanted = recipe.as_json()
+    before, after = _flatten({key: record.get(key) for key in wanted}), _flatten(wanted)
+    return {
+        key: f"{key.removeprefix('settings.')}: "
+        f"{before.get(key, 'default')} -> {after.get(key, 'default')}"
+        for key in sorted(before.keys() | after.keys())
+        if before.get(key) != after.get(key)
+    }
+
+
+def _refusal(subject: str, changes: dict[str, str], fix: str) -> UsageError:
+    lines = [f"  {change}" for change in changes.values()]
+    return UsageError("\n".join([f"{subject} with other settings:", *lines, fix]))
+
+
+class Run:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.config = self.path / "config.yaml"
+        self.split = self.path / "split.json"
+        self.extracted_rules = self.path / "extract" / "rules.yaml"
+        self.selected_rules = self.path / "select" / "rules.yaml"
+        self.audited_rules = self.path / "audit" / "rules.yaml"
+        self.audit_verdicts = self.path / "audit" / "verdicts.jsonl"
+        self.pinned_rules = self.path / "grpo" / "rules.yaml"
+        self.warnings = self.path / "grpo" / "warnings.jsonl"
+        self.samples = self.path / "grpo" / "samples"
+        self.calibration = self.path / "rm" / "calibration.json"
+        self.eval_outputs = self.path / "eval" / "outputs.jsonl"
+        self.eval_judgments = self.path / "eval" / "judgments.jsonl"
+        self.report = self.path / "report.html"
+
+    @property
+    def exists(self) -> bool:
+        """A folder of the user's may hold a `config.yaml` too, so a stage must have begun."""
+        return self.config.is_file() and any(self.stage(name).recorded() for name in STAGES)
+
+    @property
+    def has_work(self) -> bool:
+        return any(each.finished or each.last_checkpoint for each in map(self.stage, STAGES))
+
+    def stage(self, name: str) -> StageFolder:
+        return StageFolder(self.path / name)
+
+    def refinement_round(self, number: int) -> Path:
+        return self.path / "select" / f"round-{number}"
+
+    def latest_rules(self) -> Path | None:
+        """The last rule file that a finished stage made here."""
+        made = {"select": self.selected_rules, "extract": self.extracted_rules}
+        return next((file for name, file in made.items() if self.stage(name).finished), None)
+
+    def starting_policy(self, config: Config) -> ModelConfig:
+        """What GRPO starts from: this run's SFT model, or else the policy that is named."""
+        sft = self.stage("sft")
+        if config.sft.enabled and sft.finished:
+            return ModelConfig(model=str(sft.model))
+        return config.policy
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep a second command out."""
+        if not is_main_process():
+            yield
+            return
+        if self.path.is_file():
+            raise UsageError(f"{self.path} is a file. Give --out a directory.")
+        with exclusive(self.path):
+            yield
+
+
+def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= (
+            _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return flat

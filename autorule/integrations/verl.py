@@ -1,0 +1,39 @@
+"""The reward as verl's custom reward function. `docs/other-trainers.md` has the settings."""
+
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from autorule.core.errors import UsageError
+from autorule.data import to_response
+from autorule.integrations.batcher import Batcher
+from autorule.reward import Reward
+
+_batchers: dict[str, Batcher] = {}
+_opening = threading.Lock()
+
+
+def compute_score(
+    data_source: Any,
+    solution_str: str,
+    ground_truth: Any = None,
+    extra_info: Mapping[str, Any] | None = None,
+    config: str | None = None,
+    **_: Any,
+) -> dict[str, float]:
+    """Raises where a reply cannot be scored, since verl has no way to leave one out."""
+    if not (config := config or os.environ.get("AUTORULE_CONFIG")):
+        raise UsageError("Name a config in reward_kwargs.config, or in AUTORULE_CONFIG.")
+    if (prompt := (extra_info or {}).get("prompt")) is None:
+        raise UsageError(
+            "verl does not pass the prompt. Copy it into each row's extra_info.prompt."
+        )
+    # Parquet gives a list of messages as a NumPy array.
+    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    response = to_response(prompt, solution_str, "extra_info")
+    with _opening:  # verl calls from many threads.
+        if config not in _batchers:
+            _batchers[config] = Batcher(Reward.from_config(config))
+    (row,) = _batchers[config].submit([response]).result()
+    return {"score": row["reward"], "rule_mean": row["score"]}

@@ -1,0 +1,87 @@
+"""A chat model in this process as the judge. It computes each conversation once."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from autorule.core.chat import Response
+from autorule.core.config import JudgeConfig
+from autorule.core.models import by_length, context_length
+from autorule.judge.backends.question import QuestionTokenizer, TokenizedQuestions, read_labels
+from autorule.judge.verdicts import Cell, Verdicts
+from autorule.llm.branches import BranchTree, cache_argument, supports_branches
+from autorule.rules import Rule
+
+# Attention's cost grows with the square of a pass, so long rule lists take several.
+_BRANCH_TOKENS = 1024
+# A CPU gains nothing from larger batches, and pays for their padding.
+_BATCH_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 16384}
+
+
+class CausalJudge:
+    def __init__(self, model: Any, tokenizer: Any, config: JudgeConfig) -> None:
+        self._model, self._config = model, config
+        context = context_length(model.config, tokenizer)
+        self._tokenize = QuestionTokenizer(config, tokenizer, context, config.block_size or 1)
+
+    def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
+        questions = [self._tokenize(response, rules) for response in responses]
+        if supports_branches(self._model):
+            cells = [row for _, row in sorted(self._packed(questions))]
+        else:
+            cells = [self._read(self._branch_by_branch(each)) for each in questions]
+        return Verdicts(rules, cells, [each.shortened for each in questions])
+
+    def _packed(self, questions: list[TokenizedQuestions]) -> Iterator[tuple[int, list[Cell]]]:
+        """One forward pass for a batch of responses, with all rules under a tree mask."""
+        alike = defaultdict(list)  # One group, unless the layout puts the reply in the branches.
+        for index, each in enumerate(questions):
+            alike[tuple(map(tuple, each.branches))].append(index)
+        for branches, indices in alike.items():
+            width = min(sum(map(len, branches)), _BRANCH_TOKENS)
+            sizes = {index: len(questions[index].prefix) + width for index in indices}
+            limit = _BATCH_TOKENS[self._model.device.type]
+            for batch in by_length(sizes, self._config.batch_size, limit):
+                tree = BranchTree(self._model, [questions[index].prefix for index in batch])
+                rows: dict[int, list[Cell]] = {index: [] for index in batch}
+                for chunk in _chunks(branches):
+                    for index, logits in zip(batch, tree.extend(chunk), strict=True):
+                        rows[index] += self._read(logits)
+                    tree.prune()
+                yield from rows.items()
+
+    @torch.inference_mode()
+    def _branch_by_branch(self, questions: TokenizedQuestions) -> torch.Tensor:
+        """For architectures that a tree mask would mislead: each rule gets a copy of the cache."""
+        name = cache_argument(self._model)
+
+        def forward(tokens: list[int], cache: Any = None) -> Any:
+            inputs = torch.tensor([tokens], device=self._model.device)
+            return self._model(inputs, use_cache=True, logits_to_keep=1, **{name: cache})
+
+        # Recurrent layers may resume from their state for one token only, so those start over.
+        if getattr(self._model, "_is_stateful", False):
+            outputs = (forward(questions.prefix + branch) for branch in questions.branches)
+        else:
+            shared = getattr(forward(questions.prefix), name)
+            outputs = (forward(branch, copy.deepcopy(shared)) for branch in questions.branches)
+        return torch.stack([output.logits[0, -1].float() for output in outputs])
+
+    def _read(self, logits: torch.Tensor) -> list[Cell]:
+        labels = self._tokenize.labels
+        rows = logits.log_softmax(-1)[:, list(labels)].tolist()
+        min_mass = self._config.min_label_mass
+        return [read_labels(zip(labels.values(), row, strict=True), min_mass) for row in rows]
+
+
+def _chunks(branches: Sequence[Sequence[int]]) -> Iterator[dict[int, Sequence[int]]]:
+    chunk: dict[int, Sequence[int]] = {}
+    for number, branch in enumerate(branches):
+        if chunk and sum(map(len, chunk.values())) + len(branch) > _BRANCH_TOKENS:
+            yield chunk
+            chunk = {}
+        chunk[number] = branch
+    yield chunk

@@ -1,0 +1,88 @@
+"""Any other OpenAI-compatible server as the judge, through chat completions."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from autorule.core.chat import CUT_MARK, Message, Response, cut_middle, share_budget
+from autorule.core.config import JudgeConfig
+from autorule.core.errors import RequestError
+from autorule.core.prompts import quoted
+from autorule.judge.backends.question import Question, read_labels
+from autorule.judge.verdicts import Cell, Verdicts
+from autorule.llm import Endpoint, Generation
+from autorule.llm.replies import MALFORMED, RejectedError
+from autorule.llm.served import ChatClient, read_generation
+from autorule.rules import Rule
+
+_LABELS = {"yes": True, "no": False}
+_CHARS_PER_TOKEN = 3  # There is no tokenizer here, so err on the short side.
+_TOKEN_LIMITS = [4, 16, 4096]  # For a word, for a provider's minimum, and for thinking first.
+_LIMIT = re.compile(r"max_?\w*tokens", re.IGNORECASE)
+
+
+class ChatJudge:
+    def __init__(self, endpoint: Endpoint, config: JudgeConfig) -> None:
+        self._endpoint, self._config = endpoint, config
+        self._question = Question(config)
+        self._client = ChatClient(endpoint)
+        self._limits = [config.thinking_tokens] if config.thinking_tokens else _TOKEN_LIMITS
+        self._working_limit = 0
+
+    def judge(
+        self, responses: Sequence[Response], rules: Sequence[Rule], temperature: float = 0
+    ) -> Verdicts:
+        whole = [Question.material(response) for response in responses]
+        fitted = [self._fit(*material) for material in whole]
+        questions = [
+            (material, self._question.messages(*material, quoted(rule.text)))
+            for material in fitted
+            for rule in rules
+        ]
+        ask = partial(self._ask, temperature=temperature)
+        flat = [cell for _, cell in sorted(self._endpoint.each(ask, questions))]
+        cells = [flat[start : start + len(rules)] for start in range(0, len(flat), len(rules))]
+        return Verdicts(rules, cells, [a != b for a, b in zip(whole, fitted, strict=True)])
+
+    def _fit(self, conversation: str, reply: str) -> tuple[str, str]:
+        budget = self._config.max_tokens * _CHARS_PER_TOKEN
+        limits = share_budget(len(conversation), len(reply), budget)
+        return _shortened(conversation, limits[0]), _shortened(reply, limits[1])
+
+    def _ask(self, question: tuple[tuple[str, str], list[Message]], temperature: float) -> Cell:
+        """A verdict is one word, but the limit rises, for good, if the model needs more."""
+        material, messages = question
+        options = {"temperature": temperature, "logprobs": True, "top_logprobs": 20}
+        options |= self._client.thinking(bool(self._config.thinking_tokens))
+        for limit in self._limits:
+            if limit < self._working_limit:
+                continue
+            try:
+                reply = self._client.complete(messages, material, max_tokens=limit, **options)
+                answer = read_generation(reply)
+                if answer.text or not answer.cut_short:
+                    self._working_limit = max(self._working_limit, limit)
+                    return self._read(reply["choices"][0], answer)
+            except RequestError as error:
+                is_about_limit = isinstance(error, RejectedError) and _LIMIT.search(str(error))
+                if limit == self._limits[-1] or not is_about_limit:
+                    return str(error)
+            except MALFORMED:
+                return "the server's reply is not a chat completion"
+        return "the judge was still thinking at its limit (raise judge.thinking_tokens)"
+
+    def _read(self, choice: dict[str, Any], answer: Generation) -> Cell:
+        tokens = (choice.get("logprobs") or {}).get("content")
+        # After thinking, the first token is not the verdict, and the verdict is all but certain.
+        if tokens and not answer.reasoning and (top := tokens[0].get("top_logprobs")):
+            words = [(each["token"].strip().lower(), each["logprob"]) for each in top]
+            logprobs = [(_LABELS[word], logprob) for word, logprob in words if word in _LABELS]
+            return read_labels(logprobs, self._config.min_label_mass)
+        lines = {line.strip(" *.").lower() for line in answer.text.splitlines()}
+        said = lines & _LABELS.keys()
+        return float(_LABELS[said.pop()]) if len(said) == 1 else "the answer is not Yes or No"
+
+
+def _shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else CUT_MARK.join(cut_middle(text, limit))

@@ -1,0 +1,136 @@
+"""The question put to a chat model, and the reading of its one-token answer."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from autorule.core.chat import ChatEncoder, Message, Response, share_budget
+from autorule.core.config import JudgeConfig
+from autorule.core.errors import UsageError
+from autorule.core.prompts import Prompt, quoted, transcript
+from autorule.judge.verdicts import Cell
+from autorule.rules import Rule
+
+# `quoted` escapes these tags, so no conversation can hold one.
+_RULE_SLOT, _PADDING_SLOT = "<rule slot>", "<rule padding>"
+_SPELLINGS = {True: ("Yes", " Yes", "yes", " yes"), False: ("No", " No", "no", " no")}
+_MIN_ROOM = 16
+
+
+def read_labels(logprobs: Iterable[tuple[bool, float]], min_mass: float) -> Cell:
+    """P(Yes) among Yes and No, unless the model wanted to say something else."""
+    mass = {True: 0.0, False: 0.0}
+    for label, logprob in logprobs:
+        mass[label] += math.exp(logprob)
+    total = mass[True] + mass[False]
+    if total == 0 or total < min_mass:
+        return "too little probability on Yes or No (a thinking model, or the wrong chat template?)"
+    return mass[True] / total
+
+
+class Question:
+    """The prompt as chat messages."""
+
+    def __init__(self, config: JudgeConfig) -> None:
+        self._name = f"judge/{config.layout}"
+        self._prompt = Prompt(self._name)
+        self._concise = config.concise
+
+    @staticmethod
+    def material(response: Response) -> tuple[str, str]:
+        """The conversation and the reply: the only parts that may be shortened."""
+        return transcript(response.prompt), quoted(response.text)
+
+    def messages(
+        self, conversation: str, reply: str, rule: str, padding: str = ""
+    ) -> list[Message]:
+        messages = self._prompt.messages(
+            conversation=conversation,
+            reply=reply,
+            rule=rule,
+            padding=padding,
+            concise=self._concise,
+        )
+        if not any(rule in message["content"] for message in messages):
+            raise UsageError(
+                f"prompts/{self._name}.jinja never shows the rule. Add {{{{ rule }}}}."
+            )
+        return messages
+
+
+@dataclass(frozen=True)
+class TokenizedQuestions:
+    """All of one response's questions: `prefix + branch` for each rule."""
+
+    prefix: list[int]
+    branches: list[list[int]]
+    shortened: bool
+
+    @property
+    def longest(self) -> int:
+        return len(self.prefix) + max(map(len, self.branches))
+
+
+class QuestionTokenizer:
+    """The prompt as token ids, for vLLM and the in-process judge alike.
+
+    vLLM shares whole cache blocks only, and would compute a prefix's last part again for every
+    rule. So the prefix is padded to `block_size`, with blank lines ahead of the conversation.
+    """
+
+    def __init__(
+        self, config: JudgeConfig, tokenizer: Any, context_length: int, block_size: int
+    ) -> None:
+        self._question = Question(config)
+        self._encoder = ChatEncoder(tokenizer)
+        self._limit = min(config.max_tokens, context_length - 1)
+        self._block_size = block_size
+        self._blank_line = self._encoder.tokens("\n")[-1]
+        self._branch = lru_cache(maxsize=4096)(self._encoder.tokens)
+        self.labels = self._label_ids()
+
+    def __call__(self, response: Response, rules: Sequence[Rule]) -> TokenizedQuestions:
+        encoder = self._encoder
+        conversation, reply = map(encoder.defuse, Question.material(response))
+        questions = self._build(conversation, reply, rules, shortened=False)
+        if questions.longest <= self._limit:
+            return questions
+
+        lengths = len(encoder.tokens(conversation)), len(encoder.tokens(reply))
+        budget = sum(lengths)
+        while questions.longest > self._limit:
+            budget -= questions.longest - self._limit
+            if budget < _MIN_ROOM:
+                raise UsageError(
+                    f"The judge's limit of {self._limit} tokens leaves no room for a conversation. "
+                    "Raise judge.max_tokens, or shorten the longest rule."
+                )
+            first, second = map(encoder.fit, (conversation, reply), share_budget(*lengths, budget))
+            questions = self._build(first, second, rules, shortened=True)
+        return questions
+
+    def _build(
+        self, conversation: str, reply: str, rules: Sequence[Rule], shortened: bool
+    ) -> TokenizedQuestions:
+        encoder = self._encoder
+        messages = self._question.messages(conversation, reply, _RULE_SLOT, _PADDING_SLOT)
+        text = encoder.render(messages, for_reply=True, enable_thinking=False)
+        shared, _, ending = text.partition(_RULE_SLOT)
+        opening, has_padding, rest = shared.partition(_PADDING_SLOT)
+        head, tail = encoder.tokens(opening), encoder.tokens(rest)
+        missing = -(len(head) + len(tail)) % self._block_size if has_padding else 0
+        branches = [self._branch(encoder.defuse(quoted(rule.text)) + ending) for rule in rules]
+        return TokenizedQuestions(head + [self._blank_line] * missing + tail, branches, shortened)
+
+    def _label_ids(self) -> dict[int, bool]:
+        labels = {
+            tokens[0]: label
+            for label, spellings in _SPELLINGS.items()
+            for tokens in map(self._encoder.tokens, spellings)
+            if len(tokens) == 1
+        }
+        if len(set(labels.values())) < 2:
+            raise UsageError("The judge has no single tokens for Yes and No. Choose another judge.")
+        return labels

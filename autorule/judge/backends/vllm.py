@@ -1,0 +1,103 @@
+"""A vLLM server as the judge: one request a response, one token a verdict."""
+
+import threading
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from autorule.core.chat import Response
+from autorule.core.config import JudgeConfig
+from autorule.core.errors import AutoRuleError, RequestError
+from autorule.core.models import Pretrained
+from autorule.judge.backends.question import QuestionTokenizer, read_labels
+from autorule.judge.verdicts import Cell, Verdicts
+from autorule.llm.endpoint import Endpoint
+from autorule.llm.replies import MALFORMED
+from autorule.rules import Rule
+
+_MAX_PROMPTS = 1024  # vLLM's limit for one request.
+_USUAL_BLOCK, _LARGEST_PADDED_BLOCK = 16, 128
+
+
+def prefix_cache_counters(endpoint: Endpoint) -> tuple[int, int]:
+    """Prompt tokens that the servers have been sent so far, and those that their cache held."""
+    return counter(endpoint, "prefix_cache_queries"), counter(endpoint, "prefix_cache_hits")
+
+
+def counter(endpoint: Endpoint, name: str) -> int:
+    return int(sum(sample.value for sample in _samples(endpoint, f"{name}_total")))
+
+
+def _samples(endpoint: Endpoint, name: str) -> list[Any]:
+    lines = [line for line in endpoint.metrics().splitlines() if line.startswith(f"vllm:{name}")]
+    return [
+        s for family in text_string_to_metric_families("\n".join(lines)) for s in family.samples
+    ]
+
+
+class VllmJudge:
+    def __init__(self, endpoint: Endpoint, config: JudgeConfig) -> None:
+        self._endpoint, self._config = endpoint, config
+        self._tokenizing = threading.Lock()
+        # `root` is what the server loaded, where the served name is an alias.
+        name = config.tokenizer or endpoint.card.get("root") or endpoint.model
+        try:
+            tokenizer = Pretrained(name, config.revision).chat_tokenizer("judge")
+        except AutoRuleError as error:
+            hint = "Only its tokenizer is needed here; --set judge.tokenizer=NAME names a copy."
+            raise type(error)(f"{error}\n{hint}") from None
+        context = endpoint.card.get("max_model_len") or tokenizer.model_max_length
+        self.block_size = config.block_size or self._server_block_size()
+        self._tokenize = QuestionTokenizer(config, tokenizer, context, self.block_size)
+
+    def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
+        rows = sorted(self._endpoint.each(partial(self._judge_one, rules=rules), responses))
+        cells, shortened = [row for _, (row, _) in rows], [cut for _, (_, cut) in rows]
+        return Verdicts(rules, cells, shortened)
+
+    def _server_block_size(self) -> int:
+        sizes = [
+            s.labels.get("block_size", "") for s in _samples(self._endpoint, "cache_config_info")
+        ]
+        size = int(sizes[0]) if sizes and sizes[0].isdigit() else _USUAL_BLOCK
+        # Hybrid-attention models have huge blocks, and may share nothing whatever is sent.
+        return size if size <= _LARGEST_PADDED_BLOCK else 1
+
+    def _judge_one(self, response: Response, rules: Sequence[Rule]) -> tuple[list[Cell], bool]:
+        with self._tokenizing:  # A fast tokenizer is not safe across threads.
+            questions = self._tokenize(response, rules)
+        prompts = [questions.prefix + branch for branch in questions.branches]
+        # By the prompt alone, so that a group of rollouts shares that too.
+        cells = [
+            cell
+            for start in range(0, len(prompts), _MAX_PROMPTS)
+            for cell in self._ask(prompts[start : start + _MAX_PROMPTS], response.prompt)
+        ]
+        return cells, questions.shortened
+
+    def _ask(self, prompts: list[list[int]], affinity: Any) -> list[Cell]:
+        count = len(prompts)
+        request = {
+            "prompt": prompts,
+            "max_tokens": 1,
+            "temperature": 0,
+            "logprobs": 1,
+            "logprob_token_ids": list(self._tokenize.labels),
+            "return_tokens_as_token_ids": True,
+        }
+        try:
+            choices = self._endpoint.post("completions", request, affinity)["choices"]
+            by_index = {choice["index"]: choice for choice in choices}
+            return [self._read(by_index[index]) for index in range(count)]
+        except RequestError as error:
+            return [str(error)] * count
+        except MALFORMED:
+            return ["the server's reply lacks the log-probabilities of Yes and No"] * count
+
+    def _read(self, choice: dict[str, Any]) -> Cell:
+        top = choice["logprobs"]["top_logprobs"][0]
+        labels = self._tokenize.labels.items()
+        logprobs = [(label, top[f"token_id:{token}"]) for token, label in labels]
+        return read_labels(logprobs, self._config.min_label_mass)

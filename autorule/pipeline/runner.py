@@ -1,0 +1,95 @@
+"""Run built stages in order under the run's lock, skipping those that are already finished."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Protocol
+
+from autorule.core.config import Config
+from autorule.core.errors import UsageError
+from autorule.core.logs import is_main_process, say
+from autorule.core.models import hide_brief_progress_bars, release_memory
+from autorule.core.run import Recipe, Run, StageFolder
+from autorule.data import Splits
+from autorule.pipeline.settings import check_split, save_config, save_split
+
+
+class Stage(Protocol):
+    """Building one checks its settings and loads no weights."""
+
+    def recipe(self) -> Recipe:
+        """Called once the stages before it have finished."""
+        ...
+
+    def execute(self) -> dict[str, int]:
+        """Do the work; return counts of rows, drops and failures."""
+        ...
+
+
+@dataclass(frozen=True)
+class Runner:
+    run: Run
+    splits: Splits | None  # None where the stage reads no pairs of the run's.
+    after: Callable[[str, Run], None] = lambda name, run: None
+    accept_changes: bool = False
+
+    def execute(self, stages: dict[str, tuple[Stage, Config]]) -> None:
+        """Empties `stages` as it goes, so that each one's models are freed for the next."""
+        hide_brief_progress_bars()
+        names = list(stages)
+        with self.run.locked():
+            config = stages[names[0]][1]
+            is_own_data = bool(self.splits and check_split(self.run, self.splits, config))
+
+            @cache
+            def remember() -> None:
+                save_config(self.run, config, names, keeps_data=not is_own_data)
+                if self.splits and is_own_data:
+                    save_split(self.run, self.splits)
+
+            for number, name in enumerate(names, 1):
+                title = f"[{number}/{len(names)}] {name}"
+                self._execute_one(name, title, *stages.pop(name), remember)
+                if is_main_process():
+                    self.after(name, self.run)
+                release_memory()
+
+    def _execute_one(
+        self, name: str, title: str, stage: Stage, config: Config, remember: Callable[[], None]
+    ) -> None:
+        folder, recipe = self.run.stage(name), stage.recipe()
+        is_needed = self._is_needed(name, folder, recipe, config)
+        _wait_for_all_ranks()  # Every rank must decide before the first one writes.
+        if not is_needed:
+            say(f"{title}: already finished.")
+            return
+        say(f"\n{title}")
+        remember()
+        folder.start(recipe)
+        folder.finish(recipe, stage.execute())
+        _wait_for_all_ranks()
+
+    def _is_needed(self, name: str, folder: StageFolder, recipe: Recipe, config: Config) -> bool:
+        grpo = self.run.stage("grpo")
+        is_under_way = grpo.last_checkpoint and not grpo.finished
+        is_measured = name in ("select", "audit") and folder.finished
+        had_none = is_measured and "reward_model" not in folder.record()["models"]
+        if had_none and not config.reward_model.model:  # The run may have trained one since.
+            recipe = recipe.without("reward_model")
+        is_new = not folder.finished or folder.differs(recipe)
+        if name == "rm" and config.reward_model.model and is_under_way and is_new:
+            if self.accept_changes:  # A ready one is only standardised, so no training is lost.
+                return True
+            raise UsageError(
+                f"{grpo.path} has checkpoints made with another reward model than "
+                f"{config.reward_model.model}, or other data for it. "
+                "To resume with the new reward, pass --accept-changes."
+            )
+        return folder.needs_running(recipe, accept_changes=self.accept_changes)
+
+
+def _wait_for_all_ranks() -> None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        distributed.barrier()

@@ -1,0 +1,148 @@
+"""Split a line into amounts, operators, relations, and the words around them."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from autorule.rules.calculator import units
+
+_DECIMAL = r"(?:\d{1,3}(?:,\d{3}){1,12}|\d{1,40})(?:\.\d{1,40})?|(?<![\w.])\.\d{1,40}"
+_ROUGHLY = r"approximately|approx\b\.?|about|around|roughly|nearly|almost"
+_PATTERNS = {
+    "other": r"\d{4}-\d\d-\d\d|\d\d?/\d\d?/(?:19|20)\d\d|\d{1,9}(?:[.:]\d{1,9}){2,}|\d{1,9}:\d+"
+    r"|[<>!=+*/-]=+|=>|->",
+    "amount": rf"(?:[$€£¥₹] ?)?(?P<digits>\d{{1,9}} \d/[1-9]\d?(?![\d.])|{_DECIMAL})"
+    r"(?:e(?P<exponent>[-+]?\d\d?))?(?![.,]?\d)(?P<percent> ?%| percent\b)?(?P<more>\.\.\.|…)?",
+    "relation": r"[=≈]|(?:is )?equals? to\b|equals\b|is equivalent to\b|is\b",
+    "roughly": rf"~|(?:{_ROUGHLY})(?![a-z])",
+    "operator": r"\*\*|[-+*/^]|(?:plus|minus|times|multiplied by|divided by)\b"
+    r"|(?<=\d)x(?=\d)|(?<= )x(?= [$€£¥₹(\d])",
+    "open": r"[(\[]",
+    "close": r"[)\]]",
+    "word": r"°? ?(?<=°)[CF]\b|[^\W\d_][^\W_]*(?:['\u2019-][^\W\d_]{2,}|['\u2019]s)*",
+    "stop": r"[.,;:!?|\"“”'$]",
+    "unreadable": r"\d[\d.,]*\d|\S",
+}
+_TOKEN = re.compile("|".join(f"(?P<{k}>{p})" for k, p in _PATTERNS.items()), re.IGNORECASE)
+_OPERATORS = {"plus": "+", "minus": "-", "divided by": "/", "**": "^"} | dict.fromkeys(
+    ("times", "multiplied by", "x"), "*"
+)
+_SCALES: dict[str, int | Fraction] = {
+    "dozen": 12,
+    "hundred": 100,
+    "cent": Fraction(1, 100),
+    "cents": Fraction(1, 100),
+}
+_SCALES |= {"thousand": 10**3, "k": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+# These end a label, since what follows them is about something else.
+_CONNECTIVES = re.compile(r"and|or|so|which|that|then|but|to|if|because|when|from|by|as|with|are")
+_LONGEST_LABEL = 6
+
+
+@dataclass(frozen=True)
+class Token:
+    kind: str
+    text: str
+    start: int
+    end: int
+    value: Fraction = Fraction(0)
+    step: Fraction = Fraction(1)  # The value of its last digit.
+    is_percent: bool = False
+    is_cut: bool = False  # As in 0.666...
+    label: tuple[str, ...] = ()  # The words after it, as in "5 red apples".
+    is_glued: bool = False  # To its first word, as in "2x" and "5kg".
+
+    @property
+    def scale(self) -> Fraction:
+        return Fraction(_SCALES.get(self.label[0].lower(), 1) if self.label else 1)
+
+    @property
+    def units(self) -> tuple[str, ...]:
+        return self._unit[0]
+
+    @property
+    def unit_text(self) -> str:
+        """Its unit and scale, as written."""
+        return " ".join(self.label[: self._unit[1]]).replace(" / ", "/")
+
+    @property
+    def has_other_words(self) -> bool:
+        return len(self.label) > self._unit[1]
+
+    @property
+    def _unit(self) -> tuple[tuple[str, ...], int]:
+        skipped = int(self.scale != 1)
+        names, used = units.named_at_start(list(self.label[skipped:]))
+        return names, skipped + used
+
+
+def tokens(line: str) -> list[Token]:
+    found = list(_lexed(line))
+    folded: list[Token] = []
+    at = 0
+    while at < len(found):
+        token, at = found[at], at + 1
+        if token.kind == "amount":
+            touching = [each.kind for each in found[at : at + 1] if each.start == token.end]
+            token = replace(token, is_glued=touching == ["word"])
+            while words := _label_words(token, found[at : at + _LONGEST_LABEL + 2]):
+                label = (*token.label, *(word.text for word in words))
+                token, at = replace(token, label=label, end=words[-1].end), at + len(words)
+        elif token.text == "of" and folded and _is_share(folded):
+            token = replace(token, kind="operator", text="*")
+        folded.append(token)
+    return folded
+
+
+def _lexed(line: str) -> Iterator[Token]:
+    for match in _TOKEN.finditer(line):
+        kind, text = str(match.lastgroup), match[0]
+        if kind == "amount":
+            yield _amount(match)
+        else:
+            text = _OPERATORS.get(text.lower(), text) if kind == "operator" else text
+            yield Token(kind, text, *match.span())
+
+
+def _amount(match: re.Match[str]) -> Token:
+    digits, power = match["digits"].replace(",", ""), Fraction(10) ** int(match["exponent"] or 0)
+    step = Fraction(1, 10 ** len(digits.partition(".")[2]))
+    return Token(
+        "amount",
+        match[0],
+        *match.span(),
+        value=sum(map(Fraction, digits.split())) * power,
+        step=Fraction(1, int(digits.partition("/")[2])) if "/" in digits else step * power,
+        is_percent=bool(match["percent"]),
+        is_cut=bool(match["more"]),
+    )
+
+
+def _label_words(amount: Token, following: list[Token]) -> list[Token]:
+    """The next piece of its label: a word, a "/word", or a remark in brackets."""
+    kinds = [token.kind for token in following]
+    if len(amount.label) >= _LONGEST_LABEL or not following:
+        return []
+    if kinds[0] == "word":
+        word = following[0].text
+        is_operator = word == "of" and kinds[1:2] in (["amount"], ["open"])
+        return [] if is_operator or _CONNECTIVES.fullmatch(word) else following[:1]
+    if (
+        following[0].text == "/"
+        and kinds[1:2] == ["word"]
+        and following[0].end == following[1].start
+    ):
+        is_rate = amount.label or not amount.text[0].isdigit()  # 6/x is algebra.
+        return following[:2] if is_rate else []
+    if kinds[0] == "open" and "close" in kinds:
+        inside = following[1 : kinds.index("close")]
+        if {t.kind for t in inside} == {"word"} and max(len(t.text) for t in inside) > 2:
+            return following[: len(inside) + 2]
+    return []
+
+
+def _is_share(before: list[Token]) -> bool:
+    """As in "15% of" and "3/4 of"."""
+    is_fraction = len(before) > 2 and before[-2].text == "/" and before[-1].kind == "amount"
+    return (before[-1].is_percent or is_fraction) and not before[-1].label

@@ -1,0 +1,216 @@
+"""Rule files: read, write, find and version them."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from filelock import FileLock
+from pydantic import Field, PositiveFloat, PositiveInt, StringConstraints, model_validator
+
+from autorule.core import resources
+from autorule.core.errors import UsageError
+from autorule.core.files import check_format, digest, parse_json, read_text, safe_name, write_atomic
+from autorule.core.schema import Schema
+from autorule.core.yamls import dump_yaml, parse_yaml
+from autorule.rules.checks import Check
+
+FORMAT = 1
+LOCAL_RULES = Path("rules")
+DEFAULT_THRESHOLD = 0.5
+MAX_RULES = 5000
+
+LIST_MARKER = re.compile(r"^\s*(?:[-*+\u2013\u2014•·◦▪]\s+|•|\(?\d{1,4}[.)]\s+)")
+_FILLER_WORDS = re.compile(
+    r"an?|the|reply|response|assistant|should|must|its?|is|does|that|to|of|in|on|for|with|where"
+)
+
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+
+def rule_id(text: str) -> str:
+    """A readable id that depends on the wording alone. Once in a file, it survives rewording."""
+    words = re.findall(r"[a-z0-9]+", text.lower())
+    words = [word for word in words if not _FILLER_WORDS.fullmatch(word)]
+    return "-".join([*words[:3], digest(text.strip())[:4]])
+
+
+class Rule(Schema):
+    id: Text
+    text: Text
+    weight: PositiveFloat = 1.0
+    threshold: Annotated[float, Field(gt=0, lt=1)] | None = None
+    pass_rate: Annotated[float, Field(ge=0, le=1)] | None = None
+    check: Check | None = None
+    pairs: tuple[str, ...] = ()
+
+    @property
+    def passes_above(self) -> float:
+        return self.threshold or DEFAULT_THRESHOLD
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_id(cls, values: Any) -> Any:
+        if isinstance(values, str):
+            values = {"text": values}
+        if isinstance(values, dict) and isinstance(values.get("text"), str):
+            return {"id": rule_id(values["text"]), **values}
+        return values
+
+
+class Provenance(Schema):
+    dataset: str | None = None
+    dataset_revision: str | None = None
+    teacher: str | None = None
+    source: Literal["chain", "explanation", "mixed"] | None = None
+    pairs: int | None = None
+    answers: int | None = None  # Pairs that the teacher gave a readable answer on,
+    chains: int | None = None  # those answers that held a reasoning chain,
+    disputed: int | None = None  # and those that called the label mistaken.
+    contradictions: tuple[tuple[str, str], ...] = ()  # Rule ids.
+    prompts: dict[str, str] = Field(default_factory=dict)
+    seed: int | None = None
+    note: str | None = None
+
+
+class DroppedRule(Schema):
+    id: str
+    text: str
+    reason: str
+    detail: str
+
+
+class SelectionRecord(Schema):
+    """How `autorule select` made a version from its parent."""
+
+    judge: str | None = None
+    judge_settings: str | None = None
+    dataset: str
+    dataset_revision: str
+    pairs: int
+    seed: int
+    # The stretch of the seeded prompt hash that was fitted on, which an audit must avoid.
+    positions: tuple[float, float]
+    strict: bool
+    suggested_alpha: float | None = None
+    dropped: tuple[DroppedRule, ...] = ()
+
+
+class RuleSet(Schema):
+    """A frozen list of rules, with where they came from."""
+
+    format: Literal[1] = 1
+    name: Text
+    version: PositiveInt = 1
+    parent: str | None = None
+    provenance: Provenance = Provenance()
+    selection: SelectionRecord | None = None
+    rules: tuple[Rule, ...]
+
+    @model_validator(mode="after")
+    def _has_distinct_rules(self) -> Self:
+        if not self.rules:
+            raise ValueError("it holds no rules. Add at least one.")
+        (commonest, count), *_ = Counter(rule.id for rule in self.rules).most_common(1)
+        if count > 1:
+            raise ValueError(f"the rule {commonest!r} appears {count} times. Keep one.")
+        return self
+
+    @property
+    def hash(self) -> str:
+        """Covers all that can change a score, and nothing else."""
+        return digest([rule.changed("pairs") for rule in self.rules])
+
+    @property
+    def needs_judge(self) -> bool:
+        return any(rule.check is None for rule in self.rules)
+
+    @property
+    def contradictions(self) -> list[tuple[Rule, Rule]]:
+        """Those that the teacher flagged, where both rules are still here."""
+        own = {rule.id: rule for rule in self.rules}
+        flagged = self.provenance.contradictions
+        return [(own[first], own[second]) for first, second in flagged if {first, second} <= {*own}]
+
+    @classmethod
+    def load(cls, source: str | Path) -> "RuleSet":
+        """Read a YAML rule file, a JSON list or a text file, or the latest version of a name."""
+        path = find(source)
+        text = read_text(path)
+        values: Any
+        if path.suffix.lower() in (".yaml", ".yml"):
+            values = parse_yaml(text, str(path)) or []
+        elif path.suffix.lower() == ".json":
+            values = parse_json(text, str(path))
+        else:
+            lines = [line for line in text.splitlines() if not line.lstrip().startswith("#")]
+            values = [line for line in lines if line.strip()]
+        if isinstance(values, list):
+            values = {"rules": values}
+        if not isinstance(values, dict):
+            raise UsageError(f"{path} must hold a list of rules, or a mapping with a `rules` key.")
+        check_format(values.get("format", FORMAT), FORMAT, path)
+        if isinstance(listed := values.get("rules"), list):
+            if len(listed) > MAX_RULES:
+                raise UsageError(f"{path} holds over {MAX_RULES:,} rules, the limit. Prune it.")
+            values["rules"] = [LIST_MARKER.sub("", r) if isinstance(r, str) else r for r in listed]
+        return cls.parse({"name": path.stem, **values}, str(path))
+
+    def save(self, path: str | Path) -> None:
+        header = self.model_dump(include={"format", "name", "version", "parent"})
+        rest = self.changed()
+        # The weight is the one default that readers come to change, so it is always shown.
+        rest["rules"] = [
+            {"id": rule.id, "text": rule.text, "weight": rule.weight} | stored
+            for rule, stored in zip(self.rules, rest["rules"], strict=True)
+        ]
+        write_atomic(Path(path), dump_yaml(header | rest))
+
+
+def versions(folder: Path) -> dict[int, Path]:
+    """The `vN.yaml` files of one rule set, oldest first."""
+    named = ((re.fullmatch(r"v(\d+)\.yaml", path.name), path) for path in folder.glob("v*.yaml"))
+    return dict(sorted((int(match[1]), path) for match, path in named if match))
+
+
+def latest(folder: Path) -> Path | None:
+    return next(reversed(versions(folder).values()), None)
+
+
+def find(source: str | Path) -> Path:
+    """A file, or the highest version in a folder, under `./rules` or among the bundled sets."""
+    path = Path(source).expanduser()
+    if not path.is_file():
+        for folder in (path, LOCAL_RULES / path, resources.bundled("rules") / path):
+            if found := latest(folder):
+                return found
+    try:
+        return resources.resolve(path, "rules")
+    except UsageError:
+        raise UsageError(
+            f"No rule file or rule set named {source}. "
+            "Check the path, or see `autorule rules list`."
+        ) from None
+
+
+def known_files() -> list[Path]:
+    """Every version under `./rules`, then the bundled ones."""
+    roots = {root.resolve(): root for root in (resources.bundled("rules"), LOCAL_RULES)}
+    folders = [folder for root in reversed(roots.values()) for folder in sorted(root.glob("*/"))]
+    return [path for folder in folders for path in versions(folder).values()]
+
+
+def publish(rule_set: RuleSet) -> Path:
+    """Write the next version under `./rules/NAME`, unless the latest holds the same rules."""
+    folder = LOCAL_RULES / safe_name(rule_set.name)
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        previous = latest(folder)
+        previous_hash = RuleSet.load(previous).hash if previous else None
+        if previous and previous_hash == rule_set.hash:
+            return previous
+        version = max(max(versions(folder), default=0) + 1, rule_set.version)
+        parent = rule_set.parent or previous_hash
+        path = folder / f"v{version}.yaml"
+        rule_set.model_copy(update={"version": version, "parent": parent}).save(path)
+        return path

@@ -1,0 +1,103 @@
+"""Run a trainer with a log and a progress bar, and save a model that stands alone."""
+
+import math
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import peft
+from accelerate.utils import is_peft_model
+from tqdm import tqdm
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback
+from transformers.integrations import get_reporting_integration_callbacks
+
+from autorule.core.errors import AutoRuleError
+from autorule.core.files import append_jsonl, recover_jsonl, write_jsonl
+from autorule.core.logs import say
+from autorule.core.models import outside_sharding
+from autorule.core.run import StageFolder
+from autorule.training.checkpoints import Checkpoints
+
+
+class _Reporter(TrainerCallback):
+    """Stands in for the stock progress callback, which prints its logs to stdout."""
+
+    def __init__(self, folder: StageFolder, headline: str) -> None:
+        self._folder, self._headline = folder, headline
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        log = self._folder.metrics_log
+        # Steps after the checkpoint that a run resumes from are about to be taken again.
+        write_jsonl(log, [row for row in recover_jsonl(log) if row["step"] <= state.global_step])
+        self._bar = tqdm(
+            desc=self._folder.path.name, total=state.max_steps, initial=state.global_step
+        )
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._bar.update(state.global_step - self._bar.n)
+
+    def on_log(self, args: Any, state: Any, control: Any, **details: Any) -> None:
+        if "train_runtime" in details["logs"]:  # A summary of this attempt, not of the stage.
+            return
+        logs = {
+            name: None if isinstance(value, float) and not math.isfinite(value) else value
+            for name, value in details["logs"].items()
+        }
+        append_jsonl(self._folder.metrics_log, {"step": state.global_step, **logs})
+        if logs.get(self._headline) is not None:
+            self._bar.set_postfix({self._headline: logs[self._headline]})
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._bar.close()
+
+
+def fit(
+    trainer: Any,
+    folder: StageFolder,
+    headline: str,
+    load_base: Callable[[str], Any],
+    checkpoints: Checkpoints | None = None,
+) -> None:
+    """Train, then write `model/`. `load_base` gives the untrained model in a given dtype."""
+    checkpoints = checkpoints or Checkpoints(folder)
+    trainer.add_callback(checkpoints)
+    # Loggers go last, so that they get what our callbacks add to the log.
+    for logger in get_reporting_integration_callbacks(trainer.args.report_to):
+        trainer.add_callback(trainer.pop_callback(logger))
+    trainer.remove_callback(PrinterCallback)
+    trainer.remove_callback(ProgressCallback)
+    if trainer.is_world_process_zero():
+        trainer.add_callback(_Reporter(folder, headline))
+    precision = "bfloat16" if trainer.args.bf16 else "float16" if trainer.args.fp16 else "float32"
+    say(f"Device: {trainer.args.world_size} x {trainer.args.device.type}, in {precision}.")
+    if checkpoint := checkpoints.resume_from:
+        say(f"Resuming from {checkpoint}.")
+    with checkpoints.catching_sigterm():
+        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+    trainer.accelerator.wait_for_everyone()
+    if checkpoints.failure:
+        step = trainer.state.global_step
+        saved_state = f"Step {step} is saved" if step else "No step was taken"
+        raise AutoRuleError(f"{checkpoints.failure}\n{saved_state}, and the same command resumes.")
+
+    trained = trainer.accelerator.unwrap_model(trainer.model)
+    trained.config.use_cache = True  # The trainer turns it off, which would slow down inference.
+    saved = folder.adapter if is_peft_model(trained) else folder.model
+    trainer.save_model(str(saved))
+    if trainer.is_world_process_zero():
+        (saved / "training_args.bin").unlink(missing_ok=True)  # A pickle, and nothing needs it.
+        if saved == folder.adapter:
+            with outside_sharding():
+                _merge(load_base("float32"), trained, folder.adapter, folder.model)
+            trainer.processing_class.save_pretrained(folder.model)
+    trainer.accelerator.wait_for_everyone()
+    trainer.accelerator.free_memory()
+
+
+def _merge(base: Any, trained: Any, adapter: Path, target: Path) -> None:
+    """Into a fresh fp32 copy: the trained one may be sharded, and bf16 would blur the adapter."""
+    base.config.get_text_config().pad_token_id = trained.config.get_text_config().pad_token_id
+    merged = peft.PeftModel.from_pretrained(base, adapter, torch_device="cpu").merge_and_unload()
+    shutil.rmtree(target, ignore_errors=True)
+    merged.save_pretrained(target)

@@ -1,0 +1,145 @@
+"""The reward as our own GRPO run calls it: patient in an outage, and in step on every rank."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from accelerate import PartialState
+from accelerate.utils import gather_object
+
+from autorule.core.chat import ChatEncoder, Response
+from autorule.core.config import GrpoConfig
+from autorule.core.errors import AutoRuleError
+from autorule.core.logs import say
+from autorule.judge import Verdicts
+from autorule.reward import Reward, Scores
+from autorule.reward.reward import DeadBatches, to_responses
+from autorule.training import hacking
+from autorule.training.checkpoints import Checkpoints
+from autorule.training.validation import Sampler
+
+_LONGEST_PAUSE_SECONDS = 15
+_PROBE_PROMPT = ({"role": "user", "content": "Are you there?"},)
+
+# TRL would print the whole prompt and reply of a row that has no reward. They are counted here.
+logging.getLogger("trl.trainer.grpo_trainer").addFilter(
+    lambda record: "returned None" not in record.getMessage()
+)
+
+
+@dataclass(frozen=True)
+class _Slice:
+    """One rank's share of a rollout."""
+
+    responses: Sequence[Response]
+    observed: tuple[Verdicts, np.ndarray | None] | None
+    problem: str | None = None
+    is_hopeless: bool = False  # Waiting cannot help, as with a refused key.
+
+
+class TrainingReward:
+    def __init__(
+        self,
+        reward: Reward,
+        settings: GrpoConfig,
+        checkpoints: Checkpoints,
+        sampler: Sampler | None,
+        encoder: ChatEncoder,
+    ) -> None:
+        self._encoder = encoder
+        self.__name__ = reward.__name__
+        self._reward, self._settings = reward, settings
+        self._checkpoints, self._sampler = checkpoints, sampler
+        self._dead_batches = DeadBatches()
+
+    def __call__(
+        self,
+        prompts: Sequence[Any],
+        completions: Sequence[Any],
+        completion_ids: Sequence[Sequence[int]],
+        log_metric: Callable[[str, float], None],
+        sample: Sequence[int] | None = None,
+        **_: Any,
+    ) -> list[float | None]:
+        responses = to_responses(prompts, completions)
+        responses = list(map(self._encoder.with_think_tags, responses, completion_ids))
+        if sample is not None and self._sampler:
+            return self._sampler.score(sample, responses)
+        if self._checkpoints.is_undoing or not (slices := self._patiently(responses)):
+            return [None] * len(responses)
+
+        everyones = self._reward.as_scored([r for each in slices for r in each.responses])
+        scores = self._combined(slices)
+        if dead := self._dead_batches.record(everyones, scores):
+            self._checkpoints.abandon_step(
+                f"Nothing was scored in {dead} rollouts in a row: {scores.failure}"
+            )
+            return [None] * len(responses)
+        self._checkpoints.counts.update(scores.counts())
+        for name, value in (
+            scores.metrics() | hacking.signs(everyones, self._reward.rules)
+        ).items():
+            log_metric(name, value)
+        start = sum(len(each.responses) for each in slices[: PartialState().process_index])
+        own = zip(scores.rewards()[start:], completion_ids, strict=False)
+        return [None if value is None else value - self._penalty(len(ids)) for value, ids in own]
+
+    def _penalty(self, tokens: int) -> float:
+        """The paper's baseline against long replies."""
+        free = self._settings.length_penalty
+        return max(0, 0.5 * tokens / free - 0.5) if free else 0
+
+    def _patiently(self, responses: Sequence[Response]) -> list[_Slice] | None:
+        """Every rank's slice, or None on every rank. Ranks meet after each try, so none hangs."""
+        patience, own = self._settings.outage_seconds, self._observe(responses)
+        start, pause = time.monotonic(), 1
+        while True:
+            has_waited = time.monotonic() - start >= patience
+            reports = gather_object([(own, has_waited, self._checkpoints.terminated)])
+            slices, waited, terminated = zip(*reports, strict=True)
+            if not (problems := [each.problem for each in slices if each.problem]):
+                if pause > 1:
+                    say("Scoring works again.")
+                return list(slices)
+            if any(each.is_hopeless for each in slices):
+                failure = next(str(each.problem) for each in slices if each.is_hopeless)
+            elif any(terminated):
+                failure = "Stopped by SIGTERM."
+            elif any(waited):
+                failure = f"Scoring has been down for {patience:g} seconds: {problems[0]}"
+            else:
+                if pause == 1:
+                    say(
+                        f"Scoring is down on {len(problems)} of {len(slices)} ranks: "
+                        f"{problems[0]}\n"
+                        f"All ranks wait up to {patience:g} seconds (grpo.outage_seconds)."
+                    )
+                time.sleep(min(pause, _LONGEST_PAUSE_SECONDS, patience))
+                own, pause = self._observe(responses) if own.problem else own, pause * 2
+                continue
+            self._checkpoints.abandon_step(failure)
+            return None
+
+    def _observe(self, responses: Sequence[Response]) -> _Slice:
+        reward = self._reward
+        try:
+            observed = reward.observe(responses)
+            scores = reward.combine(*observed)
+            if not scores.failure or self._answers_a_probe():
+                return _Slice(responses, observed)
+            return _Slice(responses, None, scores.failure)
+        except AutoRuleError as error:
+            return _Slice(responses, None, str(error), is_hopeless=True)
+
+    def _answers_a_probe(self) -> bool:
+        """Tells an outage from replies that fail for reasons of their own. No cache holds this."""
+        probe = Response(_PROBE_PROMPT, f"Yes. It is {time.time_ns()}.")  # type: ignore[arg-type]
+        return not self._reward.evaluate([probe]).failure
+
+    def _combined(self, slices: Sequence[_Slice]) -> Scores:
+        verdicts, raw = zip(*(each.observed for each in slices if each.observed), strict=True)
+        stacked = Verdicts.stacked(self._reward.rules.rules, verdicts)
+        return self._reward.combine(stacked, None if raw[0] is None else np.concatenate(raw))

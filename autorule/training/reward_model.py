@@ -1,0 +1,135 @@
+"""Train a reward model on the pairs, or take a ready one; then standardise and measure it."""
+
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+from transformers import set_seed
+from trl import RewardConfig, RewardTrainer
+
+from autorule.core import stats
+from autorule.core.chat import as_scored
+from autorule.core.config import Config
+from autorule.core.errors import AutoRuleError, UsageError
+from autorule.core.files import write_json
+from autorule.core.logs import is_main_process, say
+from autorule.core.models import Pretrained, release_memory
+from autorule.core.run import FORMAT, Recipe, Run
+from autorule.data import Splits
+from autorule.reward.calibration import Calibration, score_pairs
+from autorule.reward.model import RewardEncoder, collate, require_reward_model
+from autorule.reward.reward import load_scorer, reward_model_settings
+from autorule.training import arguments
+from autorule.training.loop import fit
+
+_SIDES = ("chosen", "rejected")
+
+
+class RewardModelling:
+    def __init__(self, config: Config, splits: Splits, run: Run, processes: int = 0) -> None:
+        self._config, self._splits, self._run = config, splits, run
+        self._folder = run.stage("rm")
+        named = config.reward_model
+        self._ready = Pretrained(named.model, named.revision) if named.model else None
+        if self._ready:
+            require_reward_model(self._ready)
+            return
+        if not splits.has_pairs:
+            raise UsageError(
+                f"{splits.name} has prompts only, and training a reward model needs pairs. "
+                "Name a ready one with --reward-model, or use --set rm.enabled=false."
+            )
+        self._base().config()
+        self._arguments = arguments.trainer_arguments(
+            RewardConfig, "rm", config, run, processes, max_length=None, remove_unused_columns=False
+        )
+
+    def recipe(self) -> Recipe:
+        config, splits = self._config, self._splits
+        settings: dict[str, Any] = {"reward_model": reward_model_settings(config)}
+        inputs = {
+            "pairs": splits.train.hash,
+            "select": splits.select.hash,
+            "test": splits.test.hash,
+        }
+        if self._ready:
+            return Recipe(settings, inputs, {"reward_model": self._ready.identity}, config.seed)
+        settings["rm"] = arguments.outcome_settings(config.rm)
+        return Recipe(settings, inputs, {"base": self._base().identity}, config.seed)
+
+    def plan(self) -> dict[str, int]:
+        if self._ready:
+            return {"steps": 0}
+        rows, counts = self._rows(self._base().tokenizer())
+        return {"steps": arguments.steps_for(self._arguments, len(rows)), **counts}
+
+    def execute(self) -> dict[str, int]:
+        counts = {} if self._ready else self._train()
+        release_memory()
+        if is_main_process():
+            self._measure(self._ready or Pretrained(str(self._folder.model)))
+        return counts
+
+    def _base(self) -> Pretrained:
+        if self._config.rm.base:
+            return Pretrained(self._config.rm.base)
+        return Pretrained.named(self._run.starting_policy(self._config), "policy")
+
+    def _rows(self, tokenizer: Any) -> tuple[list[dict[str, Any]], dict[str, int]]:
+        limit = self._config.reward_model.max_tokens
+        encoder = RewardEncoder(tokenizer, self._base().config(), limit)
+        rows, cut = [], 0
+        for pair in self._splits.train.pairs:
+            sides = (pair.chosen_response, pair.rejected_response)
+            scored = as_scored(sides, self._config.reward.include_thinking)
+            (chosen, chosen_cut), (rejected, rejected_cut) = map(encoder.encode, scored)
+            cut += chosen_cut or rejected_cut
+            # The two id columns tell TRL that the rows are already tokenized.
+            ids = {"chosen_ids": chosen["input_ids"], "rejected_ids": rejected["input_ids"]}
+            rows.append({**ids, "chosen": chosen, "rejected": rejected})
+        say(f"Training on {len(rows)} pairs. At {encoder.limit} tokens, {cut} shortened.")
+        return rows, {"rows": len(rows), "cut": cut}
+
+    def _train(self) -> dict[str, int]:
+        config, base = self._config, self._base()
+        tokenizer = base.tokenizer()
+        rows, counts = self._rows(tokenizer)
+
+        def load_base(dtype: str) -> Any:
+            set_seed(config.seed)
+            return base.classifier(dtype, num_labels=1, ignore_mismatched_sizes=True)
+
+        trainer = RewardTrainer(
+            model=load_base(arguments.weights_dtype(config.rm, config)),
+            args=self._arguments,
+            train_dataset=Dataset.from_list(rows),
+            processing_class=tokenizer,
+            data_collator=partial(_collate_pairs, tokenizer),
+            peft_config=arguments.lora_config(config.rm, "SEQ_CLS"),
+        )
+        fit(trainer, self._folder, "accuracy", load_base)
+        return counts
+
+    def _measure(self, source: Pretrained) -> None:
+        model = load_scorer(source, self._config)
+        include_thinking = self._config.reward.include_thinking
+        Calibration.fit(model, self._splits, include_thinking).save(self._run.calibration)
+        accuracy = None
+        if pairs := self._splits.test.pairs:
+            chosen, rejected = score_pairs(model, pairs, include_thinking)
+            if np.isnan(wins := stats.wins(chosen - rejected)).any():
+                raise AutoRuleError(
+                    "The reward model left some replies unscored. Check its server."
+                )
+            accuracy = stats.share(wins.tolist())
+            say(f"The reward model is right on {accuracy} of {accuracy.n} held-out pairs.")
+        write_json(
+            self._folder.metrics, {"format": FORMAT, "accuracy": accuracy and asdict(accuracy)}
+        )
+
+
+def _collate_pairs(tokenizer: Any, pairs: list[dict[str, Any]]) -> dict[str, Any]:
+    """As TRL's collator, but keeps the token types that a cross-encoder needs."""
+    return collate([pair[side] for side in _SIDES for pair in pairs], tokenizer.pad_token_id)
