@@ -8,21 +8,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from autorule.audit.result import AuditResult
     from autorule.core.errors import AutoRuleError, UsageError
-    from autorule.integrations.verl import compute_score
-    from autorule.reward import Reward
+    from autorule.pipeline.api import Reward, audit_rules, extract_rules, select_rules
     from autorule.rules import Rule, RuleSet
+    from autorule.verl import compute_score
 
-__all__ = ["AutoRuleError", "Reward", "Rule", "RuleSet", "UsageError", "compute_score"]
+__all__ = [
+    "AuditResult", "AutoRuleError", "Reward", "Rule", "RuleSet", "UsageError",
+    "audit_rules", "compute_score", "extract_rules", "select_rules",
+]  # fmt: skip
 
 _MODULES = {
+    "AuditResult": "audit.result",
     "AutoRuleError": "core.errors",
     "UsageError": "core.errors",
-    "Reward": "reward",
     "Rule": "rules",
     "RuleSet": "rules",
     "compute_score": "verl",
-}
+} | dict.fromkeys(["Reward", "audit_rules", "extract_rules", "select_rules"], "pipeline.api")
 
 
 def __getattr__(name: str) -> Any:

@@ -14,10 +14,11 @@ import yaml
 from hypothesis import settings
 from safetensors.torch import load_file
 
-from autorule.cli import main
+from autorule.cli import main, show_logs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+show_logs()
 
 REPOSITORY = Path(__file__).parent.parent
 SHARED_DATA = REPOSITORY.parent / "shared" / "data"

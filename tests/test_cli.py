@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -7,10 +8,11 @@ from pathlib import Path
 
 import pytest
 import yaml
-from conftest import REPOSITORY, sets
-from servers import Http, reasoning_teacher
+from conftest import REPOSITORY, sets, write_rows
+from servers import Http, between, chat_reply, last_message, reasoning_teacher
 from trl import GRPOConfig, RewardConfig, SFTConfig
 
+from autorule import RuleSet
 from autorule.core import hardware
 from autorule.core.config import Config
 from autorule.core.run import Run
@@ -97,7 +99,9 @@ def test_shipped_configs_pass_trls_own_checks(name, device, monkeypatch):
         config = Config.load(name, {"device": "cpu"})
     assert ("Qwen" in config.policy.model) == (name == "grpo.yaml" and device == "cuda")
     for stage, kind in {"sft": SFTConfig, "rm": RewardConfig, "grpo": GRPOConfig}.items():
-        built = trainer_arguments(kind, stage, config, Run("run"))
+        built = trainer_arguments(
+            kind, getattr(config, stage), Run("run").stage(stage), config.hardware(), 0
+        )
         if getattr(getattr(config, stage), "enabled", True):
             assert built.learning_rate == getattr(config, stage).trainer["learning_rate"]
 
@@ -117,7 +121,10 @@ def test_a_cpu_gets_bf16_only_with_the_instructions(monkeypatch, native, dtype):
     monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: native)
     config = Config(device="cpu")
     assert config.hardware().dtype == dtype
-    assert trainer_arguments(SFTConfig, "sft", config, Run("run")).bf16 is native
+    assert (
+        trainer_arguments(SFTConfig, config.sft, Run("run").stage("sft"), config.hardware(), 0).bf16
+        is native
+    )
 
 
 @pytest.mark.parametrize(("launcher", "visible"), [({}, "2"), ({"WORLD_SIZE": "2"}, "2,3")])
@@ -176,12 +183,37 @@ def test_serve_judge_starts_vllm_on_loopback(chat_model):
     assert "secret" not in done.stderr + "".join(arguments)
 
 
-def test_the_wheel_runs_outside_the_checkout(serve, tiny_config, tmp_path):
+@pytest.fixture
+def site(tmp_path):
+    """The environment of a process that has the wheel, and not the checkout."""
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path / "dist"]
     subprocess.run(build, cwd=REPOSITORY, check=True, capture_output=True)
     zipfile.ZipFile(next(Path("dist").glob("*.whl"))).extractall("site")
-    site = {"PYTHONPATH": str(tmp_path / "site")}
+    return {"PYTHONPATH": str(tmp_path / "site")}
 
+
+def test_the_example_runs_on_the_wheel(site, serve, chat_model):
+    def judge(body):
+        reply, question = between(last_message(body), "reply").lower(), last_message(body)
+        word = "thank" if "The reply thanks" in question else "sorry"
+        return chat_reply("Yes" if word in reply else "No")
+
+    rows = [
+        {"prompt": f"Q{n}", "chosen": ["Thank you.", "Sorry."][n % 2], "rejected": "No."}
+        for n in range(300)
+    ]
+    example = shutil.copy(REPOSITORY / "examples/grpo.py", ".")
+    flags = ["--teacher-url", serve(reasoning_teacher).url, "--judge-url", serve(judge).url]
+    flags += ["--policy", chat_model, "--steps=1"]
+    done = python(example, write_rows("pairs.jsonl", rows), *flags, **site)
+    assert done.returncode == 0, done.stderr
+    assert "held-out pairs: 100%" in done.stdout
+    assert "rewards/autorule/mean" in done.stdout
+    assert len(RuleSet.load("rules.yaml").rules) == 2
+    assert Path("policy/model.safetensors").exists()
+
+
+def test_the_wheel_runs_outside_the_checkout(site, serve, tiny_config):
     shown = python("-m", "autorule", "rules", "show", "helpdesk", **site)
     assert "site/autorule/_bundled/rules/helpdesk" in shown.stdout
     assert "grpo.yaml" in python("-m", "autorule", "init", "copy", **site).stdout

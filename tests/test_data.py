@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import planted
 import pyarrow
 import pytest
 from conftest import assistant, user, write_rows
@@ -112,3 +113,18 @@ def test_any_hub_id_loads():
 )
 def test_dataset_names(source, name):
     assert dataset_name(source) == name
+
+
+@pytest.mark.parametrize("name", ["helpdesk", "word-problems", "ultrafeedback", "mt-bench"])
+def test_a_users_own_folder_comes_before_a_name_of_ours(autorule, name):
+    write_rows(f"{name}/pairs.jsonl", [{"prompt": "Q", "chosen": "A", "rejected": "B"}])
+    assert f"{name}: 1 rows" in autorule("data", "inspect", name).out
+
+
+def test_a_run_named_like_the_bundled_pairs_is_not_read_as_data(autorule):
+    rules = planted.word_rules("sorry")
+    for _ in range(2):
+        assert (
+            "held-out pairs of helpdesk"
+            in autorule("audit", "--rules", rules, "--dataset=helpdesk", "--out=helpdesk").out
+        )

@@ -217,3 +217,23 @@ def test_winrate_names_what_is_wrong_with_a_file(autorule):
     }
     for message, (rows, flags) in cases.items():
         assert message in autorule("winrate", write_rows("a.jsonl", rows), *flags, expect=2).err
+
+
+@pytest.mark.parametrize("layout", [{"data__map": {"prompt": "asked"}}, {"data__split": "rated"}])
+def test_the_layout_of_the_pairs_is_not_forced_on_other_prompts(evaluate, serve, saying, layout):
+    flags = ["--policy", saying("alpha"), "--baseline", saying("beta"), "--dataset=pairs.jsonl"]
+    metrics, _ = evaluate(*flags, "--evaluator-url", serve(prefers_alpha).url, *sets(**layout))
+    assert metrics["prompts"] == len(PROMPTS)
+
+
+def test_the_report_leaves_users_names_alone(autorule, evaluate, serve, saying, rules_file):
+    evaluate(
+        "--policy", saying("after-tuning"), "--baseline", saying("before-tuning"),
+        "--evaluator-url", serve(prefers_alpha).url,
+        "--rules", rules_file, "--judge-url", serve(chat_judge).url,
+    )  # fmt: skip
+    autorule("audit", "--out=run", "--dataset=helpdesk")
+    autorule("report", "run")
+    page = Path("run/report.html").read_text()
+    assert "against before-tuning" in page
+    assert "<button>before-tuning</button></th>" in page

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from autorule import RuleSet
 from autorule.core.chat import Response
 from autorule.core.config import Config
-from autorule.judge import open_judge
+from autorule.judge import load_judge
 from autorule.judge.backends.question import Question
 
 ASK = ({"role": "user", "content": "Say something."},)
@@ -22,7 +22,9 @@ HYBRID = {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim":
 def judged(folder, replies, rules=RULES, dtype="float32", **settings):
     judge = {"model": folder, "min_label_mass": 0, "startup_check": False, **settings}
     config = Config.load(None, {"dtype": dtype, "judge": judge})
-    return config, open_judge(config, rules).judge([Response(ASK, text) for text in replies], rules)
+    return config, load_judge(config.judge, config.hardware, rules).judge(
+        [Response(ASK, text) for text in replies], rules
+    )
 
 
 @torch.no_grad()

@@ -216,15 +216,20 @@ def test_a_dry_run_checks_the_judge(train, serve, cross_encoder):
 def test_rollouts_through_vllm_are_a_config_choice(train, monkeypatch):
     assert "needs vLLM" in train(*sets(grpo__rollouts="colocate"), expect=2).err
 
-    def stop(**parts):
-        raise SystemExit(
-            (parts["args"].use_vllm, parts["args"].vllm_mode, parts["args"].vllm_server_base_url)
-        )
+    built = []
+
+    def stop(args, **_):
+        built.append(args)
+        raise SystemExit(3)
 
     monkeypatch.setattr("autorule.training.grpo.find_spec", bool)
     monkeypatch.setattr("autorule.training.grpo.GRPOTrainer", stop)
-    flags = sets(grpo__rollouts="server", grpo__rollout_url="http://127.0.0.1:1/v1")
-    train(*RULES_ALONE, *flags, expect=(True, "server", "http://127.0.0.1:1"))
+    for mode in ("transformers", "colocate", "server"):
+        flags = sets(grpo__rollouts=mode, grpo__rollout_url="http://127.0.0.1:1/v1")
+        train(*RULES_ALONE, *flags, out=mode, expect=3)
+    assert [args.use_vllm for args in built] == [False, True, True]
+    assert [args.vllm_mode for args in built[1:]] == ["colocate", "server"]
+    assert [args.vllm_server_base_url for args in built] == [None, None, "http://127.0.0.1:1"]
 
 
 def test_prefetch_downloads_what_a_gpu_node_will_need(autorule, monkeypatch):

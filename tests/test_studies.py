@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 from conftest import REPOSITORY, read_json, read_rows, sets, write_rows
+from matplotlib.image import imread
 from servers import chat_judge, reasoning_teacher
 
 STUDIES = REPOSITORY / "experiments/studies"
@@ -34,6 +35,14 @@ def test_every_study_trains_its_arms_and_writes_a_table_and_a_plot(script, tiny_
         table = Path(f"out/{study}/table.md").read_text()
         assert all(f"| {arm}" in table for arm in ["SFT", *plan["arms"]])
         assert Path(f"out/{study}/plot.png").read_bytes().startswith(b"\x89PNG")
+
+        header, _, *rows = ([c.strip() for c in line.split("|")] for line in table.splitlines())
+        assert {row[1].partition(",")[0] for row in rows} == {"SFT", *plan["arms"]}
+        policies = read_json(f"out/{study}/eval/metrics.json")["policies"].values()
+        shown = [row[header.index("Characters")].split()[0] for row in rows]
+        assert shown == [f"{each['characters']['value']:.0f}" for each in policies]
+        pixels = imread(f"out/{study}/plot.png")[..., :3]
+        assert (pixels.std(axis=2) > 0.1).any()  # Axes and labels are grey; only data has colour.
     assert {arm for plan in PLAN["studies"].values() for arm in plan["arms"]} == PLAN["arms"].keys()
     assert Path("out/hacking/table.md").read_text().count("| autorule, step") > 1
     assert not list(Path("out").glob("*/*-0/sft"))

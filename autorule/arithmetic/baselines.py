@@ -11,11 +11,11 @@ import torch
 
 from autorule.arithmetic.model import ByteModel, Record, new_network
 from autorule.arithmetic.settings import Settings
-from autorule.core.config import Config
 from autorule.core.errors import AutoRuleError
+from autorule.core.hardware import detect
 from autorule.core.models import Pretrained
 from autorule.core.prompts import Prompt
-from autorule.llm import Sampling, open_model
+from autorule.llm import Sampling, load_model
 
 TAUGHT_DIGITS = 5
 LONGEST_DIGITS = 40
@@ -70,7 +70,7 @@ def from_worked_examples(settings: Settings, seconds: float, place_values: bool)
 
 
 def from_chat_model(source: Pretrained) -> Answerer:
-    model, prompt = open_model(source, Config(), "reference", 32), Prompt("arithmetic/reference")
+    model, prompt = load_model(source, detect, "reference", 32), Prompt("arithmetic/reference")
 
     def answer(problems: Sequence[Problem]) -> list[str]:
         questions = [prompt.messages(problem=str(problem)) for problem in problems]

@@ -14,7 +14,7 @@ from autorule.arithmetic.solver import Solver
 from autorule.arithmetic.training import Trained
 from autorule.core import stats
 from autorule.core.files import write_json
-from autorule.core.logs import progress, say
+from autorule.core.logs import logger, progress
 from autorule.core.models import Pretrained
 
 FORMAT = 1
@@ -36,7 +36,7 @@ def evaluate(trained: Trained, reference: Pretrained | None, count: int, out: Pa
         reference.chat_tokenizer("reference")  # A wrong name should fail now, not minutes in.
         arms[Path(reference.name).name] = lambda: baselines.from_chat_model(reference)
     out.mkdir(parents=True, exist_ok=True)
-    say(f"Each of the two baselines trains for {seconds:.0f} seconds, as the rules did.")
+    logger.info(f"Each of the two baselines trains for {seconds:.0f} seconds, as the rules did.")
 
     rng = random.Random("problems")
     problems = {n: [Problem.draw(rng, n, n) for _ in range(count)] for n in LENGTHS}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from autorule.arithmetic.windows import BLANK
+from autorule.arithmetic.gate import BLANK
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from autorule.arithmetic.windows import WORDINGS, Window
 from autorule.core.errors import AutoRuleError
 
 Ask = Callable[[Sequence[str]], list[str]]
@@ -29,6 +29,22 @@ _SWAPS = {
     "sub": str.maketrans("+-", "-+"),
     "cmp": str.maketrans("<>", "><"),
 }
+BLANK = "_"  # A place where a number has no digit.
+WORDINGS = 2
+
+
+class Window(NamedTuple):
+    """The few symbols that one application of a rule can see."""
+
+    rule: str
+    symbols: str
+
+    def prompt(self, wording: int) -> str:
+        """Each rule is taught in two wordings, so that asking again is not rolling dice."""
+        return (f"{self.rule} {self.symbols}:", f"{self.symbols} {self.rule}:")[wording]
+
+    def __str__(self) -> str:
+        return f"{self.rule} {self.symbols}"
 
 
 class Refusal(AutoRuleError):

@@ -2,7 +2,7 @@
 
 from itertools import product
 
-from autorule.arithmetic.windows import BLANK, WORDINGS, Window
+from autorule.arithmetic.gate import BLANK, WORDINGS, Window
 
 Rulebook = dict[Window, str]
 

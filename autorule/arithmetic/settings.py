@@ -7,8 +7,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from autorule.core import resources
 from autorule.core.errors import UsageError
 from autorule.core.files import check_format, read_text
-from autorule.core.schema import Schema
-from autorule.core.yamls import parse_yaml
+from autorule.core.schema import Schema, parse_yaml
 
 
 class Settings(Schema):

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterable
 
 from autorule.arithmetic import formatter
 from autorule.arithmetic.formatter import NOTHING, Number
-from autorule.arithmetic.gate import OpenGate
+from autorule.arithmetic.gate import OpenGate, Window
 from autorule.arithmetic.parsing import CrossProduct, Operation, Scalar
-from autorule.arithmetic.windows import Window
 from autorule.core.errors import UsageError
 
 MAX_FACTOR_DIGITS = 200  # A product's work grows with the square of its length.

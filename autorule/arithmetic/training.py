@@ -16,7 +16,7 @@ from autorule.arithmetic.model import ByteModel, Record, new_network
 from autorule.arithmetic.settings import Settings
 from autorule.core.errors import UsageError, first_line
 from autorule.core.files import read_versioned, write_json
-from autorule.core.logs import progress, say, warn
+from autorule.core.logs import logger, progress
 from autorule.core.models import Pretrained, hide_brief_progress_bars
 
 FORMAT = 1  # Of the folder, and of the windows and wordings that its model was taught.
@@ -43,11 +43,13 @@ def train(settings: Settings, folder: Path, rules: rulebook.Rulebook | None = No
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / _LOCK):
         if _is_finished(folder, settings):
-            say(f"{folder} already holds this model.")
+            logger.info(f"{folder} already holds this model.")
             return
         records = rulebook.records(rules or rulebook.rulebook())
         model = ByteModel(new_network(settings), settings.device)
-        say(f"Teaching {len(records):,} records to {model.network.num_parameters():,} parameters.")
+        logger.info(
+            f"Teaching {len(records):,} records to {model.network.num_parameters():,} parameters."
+        )
         start = time.monotonic()
         model.fit(_batches(records, settings), settings.learning_rate)
         seconds = round(time.monotonic() - start, 1)
@@ -60,7 +62,9 @@ def train(settings: Settings, folder: Path, rules: rulebook.Rulebook | None = No
             folder / _RECORD, {"format": FORMAT, "settings": settings.model_dump(), **counts}
         )
         (folder / _SAVING).unlink()
-    say(f"After {seconds:.0f} seconds it gets {len(records) - missed:,} of {len(records):,} right.")
+    logger.info(
+        f"After {seconds:.0f} seconds it gets {len(records) - missed:,} of {len(records):,} right."
+    )
     _warn_if_unlearnt(folder, missed)
 
 
@@ -73,7 +77,9 @@ def open_trained(named: Path | None) -> Trained:
                 f"{folder} holds no arithmetic model. "
                 f"Make one with `autorule arithmetic train --out {folder}`."
             )
-        say(f"First use: training the default model, for a few minutes. It is kept in {folder}.")
+        logger.info(
+            f"First use: training the default model, for a few minutes. It is kept in {folder}."
+        )
         train(Settings(), folder)
     hide_brief_progress_bars()
     record = read_versioned(folder / _RECORD, FORMAT)
@@ -111,7 +117,7 @@ def _batches(records: list[Record], settings: Settings) -> Iterator[tuple[float,
 
 def _warn_if_unlearnt(folder: Path, missed: int) -> None:
     if missed:
-        warn(
+        logger.warning(
             f"the model in {folder} gets {missed:,} rule records wrong, so it may refuse or err. "
             "Train one with more `steps`."
         )

@@ -1,6 +1,1 @@
-"""Measure rules on held-out pairs, and keep those that earn their place."""
-
-from autorule.audit.selection import Selection
-from autorule.audit.stage import Audit
-
-__all__ = ["Audit", "Selection"]
+"""Measure rules on held-out pairs (`stage`), and keep those that matter (`selection`)."""

@@ -1,4 +1,4 @@
-"""The judge's verdicts and the reward model's scores on both sides of some pairs."""
+"""The pairs that a rule file has never been shown, and what the judge says of both their sides."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,13 +7,14 @@ from functools import cached_property
 import numpy as np
 
 from autorule.core.chat import Response
-from autorule.core.errors import AutoRuleError
+from autorule.core.errors import UsageError
 from autorule.core.files import digest
-from autorule.core.logs import progress, warn
-from autorule.data import PreferencePair
+from autorule.core.logs import check_failures, progress
+from autorule.data import PreferencePair, Split, Splits
+from autorule.data.pairs import position
 from autorule.judge import Verdicts
-from autorule.reward import Reward
-from autorule.rules import Rule
+from autorule.reward import RuleReward
+from autorule.rules import Rule, RuleSet
 
 _PAIRS_A_CALL = {"local": 8, "remote": 128}
 
@@ -28,7 +29,7 @@ class Evidence:
     model_scores: np.ndarray | None = None  # Raw.
 
     @classmethod
-    def gather(cls, reward: Reward, pairs: Sequence[PreferencePair], label: str) -> "Evidence":
+    def gather(cls, reward: RuleReward, pairs: Sequence[PreferencePair], label: str) -> "Evidence":
         size = _PAIRS_A_CALL["remote" if reward.judge.is_remote else "local"]
         responses = [r for pair in pairs for r in (pair.chosen_response, pair.rejected_response)]
         starts = range(0, len(responses), 2 * size)
@@ -37,7 +38,8 @@ class Evidence:
             for start in progress(starts, label, len(starts))
         ]
         verdicts = Verdicts.stacked(reward.rules.rules, [verdicts for verdicts, _ in parts])
-        _require_most(verdicts)
+        cells = verdicts.probabilities.size
+        check_failures(verdicts.failures, cells, "verdicts are missing", "Fix the judge")
         scores = [raw for _, raw in parts if raw is not None]
         return cls(
             pairs, reward.as_scored(responses), verdicts, np.concatenate(scores) if scores else None
@@ -62,11 +64,52 @@ def margins(rows: np.ndarray) -> np.ndarray:
     return rows[0::2] - rows[1::2]
 
 
-def _require_most(verdicts: Verdicts) -> None:
-    if not (failures := verdicts.failures):
-        return
-    summary = f"{failures.total()} of {verdicts.probabilities.size} verdicts are missing"
-    summary += f". Most often: {failures.most_common(1)[0][0]}."
-    if failures.total() > verdicts.probabilities.size / 2:
-        raise AutoRuleError(f"{summary}\nFix the judge, and run the command again.")
-    warn(summary)
+@dataclass(frozen=True)
+class Holdout:
+    pairs: list[PreferencePair]
+    split: str
+    is_transfer: bool  # The rules are known to come from other data.
+    left_out: int
+
+
+def hold_out(
+    rules: RuleSet, splits: Splits, split: str, max_pairs: int, has_reward_model: bool
+) -> Holdout:
+    origins = [each for each in (rules.provenance, rules.selection) if each and each.dataset]
+    is_transfer = (
+        bool(origins)
+        and not any(splits.is_from(each.dataset, each.dataset_revision) for each in origins)
+        and not _source_prompts(rules, splits)
+    )
+    if split == "auto":  # A reward model may have been trained on the other splits.
+        split = "all" if is_transfer and not has_reward_model else "test"
+    offered = [splits.test]
+    for more in (splits.select, splits.train) if split == "all" else ():
+        offered.append(more.first(max(0, max_pairs - sum(map(len, offered)))))
+    pairs = [pair for part in offered for pair in unseen(rules, splits, part, selected_too=True)]
+    if not pairs:
+        raise UsageError(
+            f"{splits} None of its {split} pairs is new to these rules, so there is nothing to "
+            "audit on. Give --dataset more pairs, or raise data.test_share."
+        )
+    return Holdout(pairs, split, is_transfer, sum(map(len, offered)) - len(pairs))
+
+
+def unseen(
+    rules: RuleSet, splits: Splits, split: Split, *, selected_too: bool
+) -> list[PreferencePair]:
+    """With another seed or share, a split can hold pairs that the rules were made from."""
+    sources, selection = _source_prompts(rules, splits), rules.selection
+    pairs = list(split.where(lambda entry: entry.position not in sources).pairs)
+    same_data = selection and (
+        sources or splits.is_from(selection.dataset, selection.dataset_revision)
+    )
+    if selected_too and selection and same_data:
+        start, end = selection.positions
+        return [pair for pair in pairs if not start <= position(pair.prompt, selection.seed) <= end]
+    return pairs
+
+
+def _source_prompts(rules: RuleSet, splits: Splits) -> set[float]:
+    cited = {pair for rule in rules.rules for pair in rule.pairs}
+    return {e.position for part in splits.parts.values() for e in part.entries if e.id in cited}

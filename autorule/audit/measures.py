@@ -12,7 +12,7 @@ from autorule.core import stats
 from autorule.core.logs import progress
 from autorule.judge import RuleJudge
 from autorule.judge.backends.chat import ChatJudge
-from autorule.reward import Reward
+from autorule.reward import RuleReward
 
 _EXAMPLES = 2
 _REFITS, _NEWTON_STEPS = 1000, 30
@@ -107,7 +107,7 @@ def correlations(passed: np.ndarray) -> np.ndarray:
     return related
 
 
-def pair_outcomes(reward: Reward, evidence: Evidence) -> dict[str, np.ndarray]:
+def pair_outcomes(reward: RuleReward, evidence: Evidence) -> dict[str, np.ndarray]:
     """For each way of picking, 1, a half or 0 on each pair."""
     scores = reward.combine(evidence.verdicts, evidence.model_scores)
     found = {"rules": margins(scores.rule_mean), "longer": evidence.length_margins}

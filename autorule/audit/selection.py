@@ -2,24 +2,31 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from autorule.audit import holdout, measures, stepwise
-from autorule.audit.evidence import Evidence
+from autorule.audit import measures, stepwise
+from autorule.audit.evidence import Evidence, unseen
 from autorule.core.config import Config
 from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.files import digest, write_json
-from autorule.core.logs import is_main_process, say
+from autorule.core.logs import logger
 from autorule.core.run import FORMAT, Recipe, Run
 from autorule.data import PreferencePair, Split, Splits
 from autorule.data.pairs import position
-from autorule.judge import judge_identity, judge_settings, open_judge
-from autorule.reward import Reward, reward_recipe
-from autorule.rules import Rule, RuleSet, SelectionRecord
+from autorule.judge import judge_identity, judge_settings, load_judge
+from autorule.reward import RuleReward, reward_recipe
+from autorule.rules.ruleset import Rule, RuleSet, SelectionRecord
 
 _SEARCHED_PER_MISTAKE = 4
+
+
+class Selected(NamedTuple):
+    pairs: int
+    kept: int
+    dropped: int
+    added: int | None = None  # By refinement.
 
 
 class Selection:
@@ -60,7 +67,7 @@ class Selection:
         if not (new := stepwise.distinct(rules, tried)):
             return []
         if self._reward.judge.back_end is None:  # Until now, every rule was an exact check.
-            self._reward.judge = open_judge(self._config, new)
+            self._reward.judge = load_judge(self._config.judge, self._config.hardware, new)
         self._evidence = self._gather([*tried, *new], self._evidence.pairs, "select")
         settings = self._config.select
         # Each round is another chance for luck.
@@ -70,9 +77,7 @@ class Selection:
         )
         return list(self._choice.kept[len(before.kept) :])
 
-    def execute(self) -> dict[str, int]:
-        if not is_main_process():
-            return {}
+    def execute(self) -> Selected:
         choice = self._choice
         if not choice.kept:
             reasons = [f"  {each.text} ({each.reason}: {each.detail})" for each in choice.dropped]
@@ -86,19 +91,18 @@ class Selection:
         self._child(choice).save(self._run.selected_rules)
         report = {"format": FORMAT, "test": self._on_test(choice)}
         write_json(self._run.stage("select").metrics, report)
-        counts = {"kept": len(choice.kept), "dropped": len(choice.dropped)}
-        return {"pairs": len(self._evidence.pairs), **counts}
+        return Selected(len(self._evidence.pairs), len(choice.kept), len(choice.dropped))
 
     @cached_property
-    def _reward(self) -> Reward:
-        return Reward.from_config(self._config)
+    def _reward(self) -> RuleReward:
+        return RuleReward(self._config, splits=self._splits)
 
     @cached_property
     def _evidence(self) -> Evidence:
         parent, splits = self._reward.rules, self._splits
-        pairs = holdout.unseen(parent, splits, splits.select, selected_too=False)
+        pairs = unseen(parent, splits, splits.select, selected_too=False)
         if left_out := len(splits.select) - len(pairs):
-            say(f"Leaving out {left_out} pairs whose prompts the rules were made from.")
+            logger.info(f"Leaving out {left_out} pairs whose prompts the rules were made from.")
         if not pairs:
             raise UsageError("The rules came from every select pair. Use the seed of extraction.")
         return Evidence.gather(self._reward, pairs, "select")
@@ -123,8 +127,8 @@ class Selection:
         positions = [position(pair.prompt, config.seed) for pair in evidence.pairs]
         child = parent.model_copy(update={"rules": choice.kept})
         record = SelectionRecord(
-            judge=judge_identity(config) if child.needs_judge else None,
-            judge_settings=digest(judge_settings(config)) if child.needs_judge else None,
+            judge=judge_identity(config.judge, config.hardware) if child.needs_judge else None,
+            judge_settings=digest(judge_settings(config.judge)) if child.needs_judge else None,
             dataset=self._splits.name,
             dataset_revision=self._splits.revision,
             pairs=len(evidence.pairs),
@@ -142,7 +146,7 @@ class Selection:
     def _on_test(self, choice: stepwise.Choice) -> dict[str, Any] | None:
         """Called once the child is written, so nothing here can have shaped it."""
         parent, splits = self._reward.rules, self._splits
-        if not (pairs := holdout.unseen(parent, splits, splits.test, selected_too=True)):
+        if not (pairs := unseen(parent, splits, splits.test, selected_too=True)):
             return None
         both = [*parent.rules, *stepwise.distinct(choice.kept, parent.rules)]
         evidence = self._gather(both, pairs, "test")

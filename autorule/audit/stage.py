@@ -1,27 +1,32 @@
 """The audit stage: judge held-out pairs, and write what that shows."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from autorule.audit import holdout, measures
+from autorule.audit import measures
 from autorule.audit.conclusion import conclude
-from autorule.audit.evidence import Evidence
+from autorule.audit.evidence import Evidence, Holdout, hold_out
 from autorule.audit.measures import determinism, measure_rules
 from autorule.audit.probes import run_probes
 from autorule.core import stats
 from autorule.core.config import Config
 from autorule.core.files import digest, write_json, write_jsonl
-from autorule.core.logs import is_main_process, say
+from autorule.core.logs import logger
 from autorule.core.prompts import Prompt
 from autorule.core.run import FORMAT, Recipe, Run
 from autorule.data import Splits
 from autorule.judge import judge_identity
-from autorule.reward import Reward, reward_model_source, reward_recipe
+from autorule.reward import RuleReward, reward_model_source, reward_recipe
 from autorule.rules import RuleSet
 
 PAPER_TARGETS = {"mean_agreement": 0.7, "determinism": 0.8, "transfer": 0.6}
+
+
+class Audited(NamedTuple):
+    pairs: int
+    missing_verdicts: int
 
 
 class Audit:
@@ -36,13 +41,13 @@ class Audit:
         pairs = digest([pair.id for pair in self._holdout().pairs])
         return reward_recipe(self._config).extended({"audit": settings}, {"pairs": pairs})
 
-    def execute(self) -> dict[str, int]:
-        if not is_main_process():
-            return {}
+    def execute(self) -> Audited:
         config, held = self._config, self._holdout()
         if held.left_out:
-            say(f"Leaving out {held.left_out} pairs whose prompts the rules were made from.")
-        reward = Reward.from_config(config)
+            logger.info(
+                f"Leaving out {held.left_out} pairs whose prompts the rules were made from."
+            )
+        reward = RuleReward(config, splits=self._splits)
         evidence = Evidence.gather(reward, held.pairs, "audit")
         rules = measure_rules(evidence)
         if config.audit.probe_prompts:
@@ -66,7 +71,9 @@ class Audit:
             "accuracies": accuracies,
             "mean_agreement": _mean_agreement(evidence),
             "judge": {
-                "name": judge_identity(config) if reward.judge.back_end else None,
+                "name": judge_identity(config.judge, config.hardware)
+                if reward.judge.back_end
+                else None,
                 "determinism": determinism(reward.judge, evidence),
                 "missing": float(missing.mean()),
             },
@@ -77,12 +84,18 @@ class Audit:
         reward.rules.save(self._run.audited_rules)
         write_jsonl(self._run.audit_verdicts, _rows(evidence, reward))
         write_json(self._run.stage("audit").metrics, metrics)
-        return {"pairs": len(held.pairs), "missing_verdicts": int(missing.sum())}
+        return Audited(len(held.pairs), int(missing.sum()))
 
-    def _holdout(self) -> holdout.Holdout:
+    def _holdout(self) -> Holdout:
         config = self._config
         rules = RuleSet.load(str(config.rules))
-        return holdout.for_audit(rules, self._splits, config, bool(reward_model_source(config)))
+        return hold_out(
+            rules,
+            self._splits,
+            config.audit.split,
+            config.data.max_test,
+            bool(reward_model_source(config)),
+        )
 
 
 def _mean_agreement(evidence: Evidence) -> stats.Estimate | None:
@@ -98,7 +111,7 @@ def _mean_agreement(evidence: Evidence) -> stats.Estimate | None:
     return stats.from_draws(value, draws.mean(axis=1), int(decided.any(axis=1).sum()))
 
 
-def _rows(evidence: Evidence, reward: Reward) -> Iterator[dict[str, Any]]:
+def _rows(evidence: Evidence, reward: RuleReward) -> Iterator[dict[str, Any]]:
     scored = reward.combine(evidence.verdicts, evidence.model_scores).rows()
     ids = [rule.id for rule in evidence.verdicts.rules]
     for row, cells in zip(scored, evidence.verdicts.cells, strict=True):

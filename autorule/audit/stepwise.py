@@ -16,7 +16,7 @@ from autorule.audit.evidence import Evidence, margins
 from autorule.audit.measures import agreement, correlations
 from autorule.core import stats
 from autorule.core.config import SelectConfig
-from autorule.rules import DEFAULT_THRESHOLD, DroppedRule, Rule
+from autorule.rules.ruleset import DEFAULT_THRESHOLD, DroppedRule, Rule
 
 # Nearest to the default first, so that it wins a tie.
 _THRESHOLDS = np.array(

@@ -3,6 +3,7 @@
 Commands import what they need when they run, so that `--help` never waits for torch.
 """
 
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -10,10 +11,11 @@ from importlib import metadata
 from typing import Annotated
 
 import typer
+from tqdm import tqdm
 
 from autorule.cli import arithmetic, audit, data, evaluate, rules, score, serve, stages
 from autorule.core.errors import AutoRuleError
-from autorule.core.logs import printable
+from autorule.core.logs import logger, printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
@@ -58,7 +60,19 @@ def _options(
     """Turn preference pairs into readable rules, and train a policy on them."""
 
 
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)  # Above any progress bar.
+
+
+def show_logs() -> None:
+    logger.handlers, logger.propagate = [_Stderr()], False
+    logger.setLevel(logging.INFO)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
+    show_logs()
     for name, value in _LIBRARY_DEFAULTS.items():
         os.environ.setdefault(name, value)
     try:

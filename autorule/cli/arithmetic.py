@@ -8,16 +8,15 @@ from typing import Annotated
 
 import typer
 
-from autorule.arithmetic.gate import Refusal, VeriGate
+from autorule.arithmetic.gate import Refusal, VeriGate, Window
 from autorule.arithmetic.parsing import parse
 from autorule.arithmetic.settings import Settings
 from autorule.arithmetic.solver import Solver
-from autorule.arithmetic.windows import Window
 from autorule.cli import options
 from autorule.cli.display import print_table
 from autorule.core.config import parse_assignments
 from autorule.core.errors import AutoRuleError, UsageError
-from autorule.core.logs import say
+from autorule.core.logs import logger
 
 app = typer.Typer(no_args_is_help=True, help="A small model that learns the rules of arithmetic.")
 
@@ -86,7 +85,7 @@ def evaluate(
     found = evaluation.evaluate(open_trained(model), chat_model, problems, out)
     rows = [[str(n), *(str(arm[n]) for arm in found.values())] for n in evaluation.LENGTHS]
     print_table(["Digits", *found], rows)
-    say(f"The plot is {out / 'accuracy.png'}")
+    logger.info(f"The plot is {out / 'accuracy.png'}")
 
 
 def _solve_lines(solver: Solver) -> None:
@@ -98,7 +97,7 @@ def _solve_lines(solver: Solver) -> None:
             print(text and solver.solve(parse(text)), flush=True)
         except (Refusal, UsageError) as error:
             print("refused", flush=True)
-            say(f"Line {number}: {error}")
+            logger.info(f"Line {number}: {error}")
             failures.append(error)
     if failures:
         raise typer.Exit(min(error.exit_code for error in failures))
@@ -106,4 +105,4 @@ def _solve_lines(solver: Solver) -> None:
 
 def _show_pass(windows: Sequence[Window], answers: Sequence[str]) -> None:
     steps = (f"{w.symbols} -> {answer}" for w, answer in zip(windows, answers, strict=True))
-    say(f"{windows[0].rule:<7}{' | '.join(steps)}")
+    logger.info(f"{windows[0].rule:<7}{' | '.join(steps)}")

@@ -7,6 +7,7 @@ import typer
 from autorule.cli import findings, next_step, options
 from autorule.core.config import Config
 from autorule.core.errors import UsageError
+from autorule.core.run import Run
 from autorule.rules import ruleset
 
 
@@ -26,15 +27,15 @@ def audit(
     assignments: options.Assignments = None,
 ) -> None:
     """Measure rules on held-out pairs, and try to game them."""
-    settings = _settings(
-        config, assignments, stage="audit", out=out,
+    settings, splits, run = _prepare(
+        "audit", out, config, assignments,
         rules=rules, dataset=dataset, judge=judge, judge_url=judge_url, reward_model=reward_model,
         columns=columns, skip_bad_rows=skip_bad_rows,
     )  # fmt: skip
 
-    from autorule.pipeline import jobs
+    from autorule.pipeline import api
 
-    run = jobs.audit(settings, out)
+    api.audit_rules(str(settings.rules), splits, config=settings, out=run.path)
     findings.print_audit(run, examples=examples)
     next_step.after("audit", run)
 
@@ -62,22 +63,27 @@ def select(
     assignments: options.Assignments = None,
 ) -> None:
     """Keep the rules that predict the labels, in DIR/select or as the next version in ./rules."""
-    settings = _settings(
-        config, assignments, stage="select", out=out,
+    settings, splits, run = _prepare(
+        "select", out, config, assignments,
         rules=rules, dataset=dataset, judge=judge, judge_url=judge_url, reward_model=reward_model,
         max_rules=max_rules, weights=weights, refine=refine, pairs=pairs, teacher=teacher,
         teacher_url=teacher_url, columns=columns, skip_bad_rows=skip_bad_rows,
     )  # fmt: skip
 
-    from autorule.pipeline import jobs
+    from autorule.pipeline import api
 
-    run, rule_file = jobs.select(settings, out)
-    findings.print_selection(run, rule_file)
+    child = api.select_rules(str(settings.rules), splits, config=settings, out=run.path)
+    findings.print_selection(run, run.selected_rules if out else ruleset.publish(child))
     next_step.after("select", run)
 
 
-def _settings(file: str | None, assignments: list[str] | None, **flags: Any) -> Config:
-    config = options.settings(file, assignments, **flags)
+def _prepare(stage: str, out: str | None, *arguments: Any, **flags: Any) -> tuple[Config, Any, Run]:
+    """The settings, the splits and the run."""
+    from autorule.pipeline import jobs
+
+    config = options.settings(*arguments, stage=stage, out=out, **flags)
     if config.rules is None:
         raise UsageError("No rule file is named. Pass --rules; `autorule rules list` shows some.")
-    return config.with_values({"rules": ruleset.find(config.rules)})
+    config = config.with_values({"rules": ruleset.find(config.rules)})
+    splits = jobs.load_data(config)
+    return config, splits, jobs.run_for(stage, config, splits, out)

@@ -10,7 +10,7 @@ import typer
 from autorule.cli import next_step, options
 from autorule.cli.display import one_line, percent, print_table
 from autorule.core.config import Config
-from autorule.core.logs import printable, say
+from autorule.core.logs import logger, printable
 
 if TYPE_CHECKING:
     from autorule.data import Splits
@@ -68,7 +68,7 @@ def export(
 ) -> None:
     """Write the usable rows to stdout, as JSONL in TRL's conversational form."""
     splits, _ = _load(source, config, assignments, columns, skip_bad_rows)
-    say(str(splits))
+    logger.info(str(splits))
     parts = [part for name, part in splits.parts.items() if split in (None, name)]
     for scan in {id(part.source): part.source for part in parts}.values():
         for each in scan.stream([e for part in parts if part.source is scan for e in part.entries]):

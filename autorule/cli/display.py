@@ -65,13 +65,15 @@ def print_extraction(steps: Sequence[Any]) -> None:
     )
 
 
-def print_training(plan: dict[str, dict[str, int]], processes: int) -> None:
+def print_training(plan: dict[str, Any], processes: int) -> None:
     columns = ("steps", "rows", "dropped", "cut")
-    rows = [[name, *(f"{each.get(key, 0):,}" for key in columns)] for name, each in plan.items()]
+    rows = [
+        [name, *(f"{getattr(each, key) or 0:,}" for key in columns)] for name, each in plan.items()
+    ]
     print_table(["Stage", *(key.capitalize() for key in columns)], rows)
     if grpo := plan.get("grpo"):
         print(
-            f"\nGRPO judges {grpo['replies']:,} replies: about {grpo['judge_tokens']:,} judge "
+            f"\nGRPO judges {grpo.responses:,} replies: about {grpo.judge_tokens:,} judge "
             "tokens, if every reply reaches its length limit."
         )
     print(f"The settings fit {processes} process{'es' * (processes > 1)}. Nothing was trained.")

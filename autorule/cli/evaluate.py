@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from autorule.cli import next_step, options, outcome
+from autorule.cli import findings, next_step, options
 from autorule.core.errors import UsageError
 from autorule.core.run import Run
 
@@ -50,7 +50,7 @@ def evaluate(
     from autorule.pipeline import jobs
 
     run = jobs.evaluate(settings, out)
-    outcome.print_evaluation(run)
+    findings.print_evaluation(run)
     next_step.after("eval", run)
 
 
@@ -75,7 +75,7 @@ def winrate(
     if as_json:
         print(json.dumps({"policy": name, **result}, indent=2))
     else:
-        outcome.print_win_rates({name: result})
+        findings.print_win_rates({name: result})
 
 
 def report(

@@ -6,25 +6,21 @@ import sys
 from typing import Any
 
 from autorule.core.config import Config
-from autorule.core.logs import say
+from autorule.core.logs import logger
 from autorule.core.run import Run
-
-_COMMANDS = {"select": "select", "audit": "audit", "grpo": "train", "eval": "eval"}
+from autorule.pipeline.stages import next_after
 
 
 def name(*arguments: Any) -> None:
     sys.stdout.flush()  # So that it comes last in a log of both streams.
-    say(f"\nNext: {shlex.join(['autorule', *map(str, arguments)])}")
+    logger.info(f"\nNext: {shlex.join(['autorule', *map(str, arguments)])}")
 
 
 def after(stage: str, run: Run, *, too_few_to_select: bool = False) -> None:
-    """The first later stage that the run has not finished, and last of all its report."""
-    stages = ["extract", *_COMMANDS]
-    later = [each for each in stages[stages.index(stage) + 1 :] if not run.stage(each).finished]
-    if not later:
-        name("report", run.path)
+    if later := next_after(stage, run):
+        name(later.command, "--out", run.path, *lenient(too_few_to_select))
     else:
-        name(_COMMANDS[later[0]], "--out", run.path, *lenient(too_few_to_select))
+        name("report", run.path)
 
 
 def same_data(config: Config) -> list[str]:

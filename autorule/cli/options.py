@@ -6,31 +6,6 @@ import typer
 
 from autorule.core.config import Config, parse_assignments
 
-_KEYS = {
-    "dataset": "data.source",
-    "pairs": "extract.pairs",
-    "teacher": "teacher.model",
-    "teacher_url": "teacher.url",
-    "judge": "judge.model",
-    "judge_url": "judge.url",
-    "policies": "eval.policies",
-    "baseline": "eval.baseline",
-    "prompts": "eval.source",
-    "difficulty": "eval.difficulty",
-    "evaluator": "evaluator.model",
-    "evaluator_url": "evaluator.url",
-    "judge_key": "judge.api_key_env",
-    "policy": "policy.model",
-    "reward_model": "reward_model.model",
-    "max_rules": "select.max_rules",
-    "weights": "select.weights",
-    "refine": "select.refine",
-    "columns": "data.map",
-    "skip_bad_rows": "data.skip_bad_rows",
-    "rules": "rules",
-    "out": "out",
-}
-
 
 def flag(metavar: str, help: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=help)
@@ -68,8 +43,10 @@ def settings(
     for_gpu: bool = False,
     **flags: Any,
 ) -> Config:
-    from autorule.pipeline.settings import load_config
+    from autorule.pipeline.settings import SHORTHANDS, load_config
 
-    overrides = {_KEYS[name]: value for name, value in flags.items() if value not in (None, [])}
+    overrides = {
+        SHORTHANDS[name]: value for name, value in flags.items() if value not in (None, [])
+    }
     overrides = {**parse_assignments(assignments or []), **overrides}
     return load_config(file, overrides, stage=stage, recipe=recipe, for_gpu=for_gpu)

@@ -7,7 +7,7 @@ import typer
 
 from autorule.cli import display, options
 from autorule.core.errors import UsageError
-from autorule.core.logs import warn
+from autorule.core.logs import logger
 from autorule.rules import ruleset
 from autorule.rules.diff import changes_between
 
@@ -22,7 +22,7 @@ def list_rule_sets() -> None:
         try:
             rule_set = ruleset.RuleSet.load(path)
         except UsageError as error:
-            warn(str(error))
+            logger.warning(str(error))
             continue
         place = (
             f"./{ruleset.LOCAL_RULES}" if path.is_relative_to(ruleset.LOCAL_RULES) else "bundled"

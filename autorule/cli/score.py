@@ -9,7 +9,7 @@ from autorule.cli import options
 from autorule.core import resources
 from autorule.core.chat import Response
 from autorule.core.errors import AutoRuleError
-from autorule.core.logs import say, warn
+from autorule.core.logs import logger
 from autorule.data import to_response
 from autorule.data.readers import STDIN, read_records
 from autorule.rules import RuleSet
@@ -38,11 +38,11 @@ def score(
     responses = _read_responses(input_file)
 
     from autorule.core.models import hide_brief_progress_bars
-    from autorule.reward import Reward
+    from autorule.reward import RuleReward
 
     if not settings.judge.url:
         hide_brief_progress_bars()
-    reward = Reward.from_config(settings)
+    reward = RuleReward(settings)
     failures: Counter[str] = Counter()
     scored = shortened = 0
     for start in range(0, len(responses), _CHUNK_ROWS):
@@ -55,12 +55,12 @@ def score(
         sys.stdout.flush()
 
     if shortened:
-        warn(f"{shortened} conversations were shortened in the middle to fit the judge.")
+        logger.warning(f"{shortened} conversations were shortened in the middle to fit the judge.")
     for reason, count in failures.most_common(3):
-        warn(f"{count} verdicts are missing: {reason}")
+        logger.warning(f"{count} verdicts are missing: {reason}")
     if not scored:
         raise AutoRuleError("No row could be scored. Fix the judge's failure above, and try again.")
-    say(f"Scored {scored} of {len(responses)} rows on {len(reward.rules.rules)} rules.")
+    logger.info(f"Scored {scored} of {len(responses)} rows on {len(reward.rules.rules)} rules.")
 
 
 def compare_layouts(
@@ -77,7 +77,8 @@ def compare_layouts(
 
     from autorule.judge import layouts
 
-    print(json.dumps(layouts.compare_layouts(settings, responses, rule_set.rules), indent=2))
+    found = layouts.compare_layouts(settings.judge, settings.hardware, responses, rule_set.rules)
+    print(json.dumps(found, indent=2))
 
 
 def _read_responses(file: str) -> list[Response]:

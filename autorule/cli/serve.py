@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from autorule.cli import options
+from autorule.core.run import Run
 
 app = typer.Typer(no_args_is_help=True, help="Start servers.")
 
@@ -41,7 +42,8 @@ def judge(
     from autorule.integrations.vllm import Placement, serve_judge
 
     extra = vllm_arguments or []
-    serve_judge(settings, Placement(host, port, python, extra, gpus, tensor_parallel, replicas))
+    placement = Placement(host, port, python, extra, gpus, tensor_parallel, replicas)
+    serve_judge(settings.judge, settings.hardware, placement)
 
 
 @app.command()
@@ -61,7 +63,8 @@ def rollouts(
     from autorule.integrations.vllm import Placement, serve_rollouts
 
     size = len((gpus or "").split(","))
-    serve_rollouts(settings, Placement(host, port, python, vllm_arguments or [], gpus, size))
+    placement = Placement(host, port, python, vllm_arguments or [], gpus, size)
+    serve_rollouts(Run(str(settings.out)).starting_policy(settings), settings.hardware, placement)
 
 
 @app.command()

@@ -7,12 +7,15 @@ from typing import Annotated
 
 import typer
 
-from autorule.cli import display, findings, next_step, options, outcome
+from autorule.cli import display, findings, next_step, options
 from autorule.core import hardware, resources
 from autorule.core.errors import UsageError
-from autorule.core.logs import is_main_process, process_count, say
+from autorule.core.logs import is_main_process, logger, process_count
 from autorule.core.run import Run
+from autorule.pipeline.stages import TABLE, TRAINING
+from autorule.rules import ruleset
 
+TrainingStage = StrEnum("TrainingStage", TRAINING)  # type: ignore[misc]
 AcceptChanges = Annotated[
     bool,
     typer.Option("--accept-changes", help="Resume GRPO though its rules, judge or reward changed."),
@@ -21,12 +24,6 @@ AcceptChanges = Annotated[
 ForGpu = Annotated[
     bool, typer.Option("--for-gpu", help="Choose models as a GPU node would, though this has none.")
 ]
-
-
-class TrainingStage(StrEnum):
-    sft = "sft"
-    rm = "rm"
-    grpo = "grpo"
 
 
 def run(
@@ -53,7 +50,7 @@ def run(
     finished = jobs.run_all(settings, _show_stage, accept_changes)
     if is_main_process():
         write_report([finished])
-        outcome.print_run(finished)
+        findings.print_run(finished)
         next_step.after_report(finished)
 
 
@@ -73,8 +70,8 @@ def init(directory: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     for path in written:
         print(path)
     if kept:
-        say(f"Left {len(kept)} files as they were.")
-    say(f"Edit them, then run autorule from {directory}.")
+        logger.info(f"Left {len(kept)} files as they were.")
+    logger.info(f"Edit them, then run autorule from {directory}.")
 
 
 def extract(
@@ -97,15 +94,19 @@ def extract(
         teacher_url=teacher_url, out=out, columns=columns, skip_bad_rows=skip_bad_rows,
     )  # fmt: skip
 
-    from autorule.pipeline import jobs
+    from autorule.pipeline import api, jobs
 
+    splits = jobs.load_data(settings)
+    power = jobs.announce_power(splits, settings)
+    run = jobs.run_for("extract", settings, splits, settings.out or ("." if dry_run else None))
     if dry_run:
-        display.print_extraction(jobs.plan_extraction(settings))
+        display.print_extraction(TABLE["extract"].build(settings, splits, run).plan())
         return
-    rule_file, power = jobs.extract(settings)
+    found = api.extract_rules(splits, config=settings, out=run.path)
+    rule_file = run.extracted_rules if settings.out else ruleset.publish(found)
     display.print_rules(rule_file)
     if settings.out:
-        next_step.after("extract", Run(settings.out), too_few_to_select=power.may_keep_nothing)
+        next_step.after("extract", run, too_few_to_select=power.may_keep_nothing)
     else:
         flags = [*next_step.same_data(settings), *next_step.lenient(power.may_keep_nothing)]
         next_step.name("select", "--rules", rule_file, *flags)
@@ -178,4 +179,4 @@ def prefetch(
     settings = options.settings(config, assignments, for_gpu=for_gpu, dataset=dataset)
     for identity in download(settings, for_gpu=for_gpu, with_teacher=with_teacher):
         print(identity)
-    say("Give the nodes this HF_HOME, and set HF_HUB_OFFLINE=1 there.")
+    logger.info("Give the nodes this HF_HOME, and set HF_HUB_OFFLINE=1 there.")

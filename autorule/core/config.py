@@ -22,10 +22,10 @@ from pydantic import (
 from autorule.core import hardware, resources
 from autorule.core.errors import UsageError
 from autorule.core.files import check_format, read_text
-from autorule.core.schema import Schema, suggestion
-from autorule.core.yamls import parse_yaml
+from autorule.core.schema import Schema, parse_yaml, suggestion
 
 FORMAT = 1
+SATURATED = 0.98  # A rule with one verdict this often tells replies apart too seldom to matter.
 
 CPU_JUDGE = "facebook/bart-large-mnli"
 CPU_EVALUATOR = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -209,7 +209,7 @@ class SelectConfig(Schema):
     enabled: bool = True
     strict: bool = True
     significance: Annotated[float, Field(ge=0.001, le=0.5)] = 0.05
-    max_saturation: Annotated[float, Field(gt=0.5, le=1)] = 0.98
+    max_saturation: Annotated[float, Field(gt=0.5, le=1)] = SATURATED
     max_correlation: Annotated[float, Field(gt=0, le=1)] = 0.9
     max_rules: PositiveInt | None = None
     weights: bool = False

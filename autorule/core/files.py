@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from autorule.core.errors import UsageError
-from autorule.core.logs import say
+from autorule.core.logs import logger
 
 MAX_SETTINGS_BYTES = 4 << 20
 _MARKS = {
@@ -140,7 +140,7 @@ def as_text(file: IO[bytes], name: str) -> IO[str]:
     """Every line end becomes a newline. Bytes that make no character show in `is_damaged`."""
     encoding = _encoding(file)
     if encoding == "cp1252":
-        say(f"{name} is not UTF-8, so it is read as Windows-1252.")
+        logger.info(f"{name} is not UTF-8, so it is read as Windows-1252.")
     file.seek(0)
     errors = "replace" if encoding.startswith("utf-16") else "surrogateescape"
     return io.TextIOWrapper(file, encoding, errors)

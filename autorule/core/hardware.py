@@ -1,6 +1,7 @@
 """Choose the device and dtype. torch is imported on first use, to keep light commands quick."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -27,6 +28,10 @@ class Hardware:
 
     def __str__(self) -> str:
         return f"{self.device} in {'int8' if self.int8 else self.dtype}"
+
+
+# Detection imports torch, so code that may use only an endpoint is handed the means to do it.
+Detect = Callable[[], Hardware]
 
 
 def detect(device: str = "auto", dtype: str = "auto") -> Hardware:

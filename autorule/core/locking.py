@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from autorule.core.errors import UsageError
 from autorule.core.files import safe_name
-from autorule.core.logs import say
+from autorule.core.logs import logger
 
 _HEARTBEAT_SECONDS = 2
 _PATIENCE_SECONDS = 20
@@ -67,7 +67,7 @@ def _is_beating(file: Path) -> bool:
 
     with suppress(FileNotFoundError):
         if time.time() - (first := last_beat()) < _SURELY_DEAD_SECONDS:
-            say(f"Another host was writing to {file.parent}. Checking that it has stopped.")
+            logger.info(f"Another host was writing to {file.parent}. Checking that it has stopped.")
             for _ in range(_PATIENCE_SECONDS):
                 time.sleep(1)
                 if last_beat() != first:

@@ -1,12 +1,15 @@
-"""Messages and progress bars, on stderr and from the main process alone."""
+"""The library's logger and progress bars. Only the main process speaks, and only `cli` prints."""
 
+import logging
 import os
 import re
-import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 from tqdm import tqdm
+
+from autorule.core.errors import AutoRuleError
 
 T = TypeVar("T")
 
@@ -26,20 +29,33 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub("\ufffd", text)
 
 
-def say(message: str) -> None:
-    if is_main_process():
-        tqdm.write(printable(message), file=sys.stderr)
+def _admit(record: logging.LogRecord) -> bool:
+    record.msg = printable(str(record.msg))
+    return is_main_process()
 
 
-def warn(message: str) -> None:
-    say(f"Warning: {message}")
+logger = logging.getLogger("autorule")
+logger.addFilter(_admit)
 
 
-def progress_bar(label: str, total: int | None, items: Iterable[Any] | None = None) -> Any:
-    hidden = total == 0 or not is_main_process()
-    pause = 0.1 if sys.stderr.isatty() else 10  # A log file keeps every redrawing.
-    return tqdm(items, label, total, disable=hidden, mininterval=pause, miniters=0, smoothing=0)
+def progress_bar(label: str, total: int | None, items: Any = None, initial: int = 0) -> Any:
+    hidden = total == 0 or not is_main_process() or None  # None shows it on a terminal alone.
+    return tqdm(items, label, total, disable=hidden, initial=initial, miniters=0, smoothing=0)
 
 
 def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterator[T]:
     yield from progress_bar(label, total, items)
+
+
+def check_failures(
+    reasons: Counter[str], total: int, what: str, fix: str, limit: float = 0.5
+) -> None:
+    """Warn of a few failures. Above a share of `limit`, what is left would mislead, so stop."""
+    if not (failed := reasons.total()):
+        return
+    summary = f"{failed} of {total} {what}. Most often: {reasons.most_common(1)[0][0]}."
+    if failed > limit * total:
+        raise AutoRuleError(
+            f"{summary}\n{fix}, and run the command again. Finished calls are saved."
+        )
+    logger.warning(summary)

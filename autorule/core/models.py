@@ -163,7 +163,8 @@ def hide_brief_progress_bars() -> None:
     """transformers draws a bar for every load and save. Keep those that take a while."""
     from transformers.utils.logging import set_tqdm_hook
 
-    set_tqdm_hook(lambda bar, args, options: bar(*args, **{**options, "delay": 3, "leave": False}))
+    brief = {"delay": 3, "leave": False, "disable": None}
+    set_tqdm_hook(lambda bar, args, options: bar(*args, **{**options, **brief}))
 
 
 def release_memory() -> None:

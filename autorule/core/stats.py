@@ -1,4 +1,8 @@
-"""Shares and means with their 95% intervals."""
+"""Shares and means with their 95% intervals.
+
+Intervals come from a Bayesian bootstrap over prompts. The exception is `share`: its outcomes are
+independent and can be millions, so it takes Wilson's closed form.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,13 +33,10 @@ def share(outcomes: Sequence[float]) -> Estimate:
     return Estimate(value, max(0.0, centre - margin), min(1.0, centre + margin), n)
 
 
-def mean(values: Sequence[float], seed: int = 0) -> Estimate:
-    """The mean of independent values, with a percentile bootstrap interval."""
-    sample = np.asarray(values, dtype=float)
-    rng = np.random.default_rng(seed)
-    means = [rng.choice(sample, len(sample)).mean() for _ in range(_DRAWS)]
-    low, high = np.quantile(means, [0.025, 0.975])
-    return Estimate(float(sample.mean()), float(low), float(high), len(sample))
+def mean(values: Sequence[float]) -> Estimate:
+    """The mean of one value for each prompt, where values have no bounds."""
+    weights, _ = prompt_weights(np.arange(len(values)))
+    return from_draws(float(np.mean(values)), weights @ values / weights.sum(axis=1), len(values))
 
 
 def over_prompts(values: np.ndarray, prompts: np.ndarray, lowest: float = 0.0) -> Estimate | None:

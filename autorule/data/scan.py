@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from autorule.core.errors import AutoRuleError, UsageError
-from autorule.core.logs import warn
+from autorule.core.logs import logger
 from autorule.data.messages import Dropped
 from autorule.data.pairs import Example, PreferencePair, id_of, position, prompt_of
 from autorule.data.readers import Rows
@@ -102,7 +102,7 @@ class Scan:
                     raise UsageError(f"{error}{hint}") from None
                 dropped[BROKEN] += 1
                 if dropped[BROKEN] <= _SHOWN_BAD_ROWS:
-                    warn(f"skipped {error}")
+                    logger.warning(f"skipped {error}")
             else:
                 yield row, where, example
 

@@ -3,7 +3,7 @@
 import glob
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -13,6 +13,7 @@ from autorule.core import resources
 from autorule.core.config import DataConfig
 from autorule.core.errors import AutoRuleError, UsageError, first_line
 from autorule.core.files import digest, safe_name
+from autorule.core.run import Run
 from autorule.data import papers
 from autorule.data.layouts import RowReader
 from autorule.data.readers import STDIN, SUFFIXES, HeaderTest, Rows, numbered, read_file
@@ -25,16 +26,25 @@ _BUNDLED = {"helpdesk": "helpdesk.jsonl", "word-problems": "word_problems.jsonl"
 _FILE_SUFFIX = re.compile(r"(\.((nd)?jsonl?|parquet|csv|tsv|txt|xlsx?|gz|zip))+$", re.IGNORECASE)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _TEST_FILE = re.compile(r"(^|[/_.-])(test|validation)([/_.-]|$)")
+_IN_MEMORY = "dataset"
 _GENERIC_NAMES = ("train", "data", "pairs")
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json")
 
 
-def load_splits(config: DataConfig, seed: int, *, for_training: bool = True) -> Splits:
-    if (source := config.source) is None:
+def load_splits(
+    config: DataConfig, seed: int, *, for_training: bool = True, rows: Any = None
+) -> Splits:
+    """`rows` in memory stand in for `config.source`. A mapping holds them by split."""
+    reader, source = RowReader(config.map), config.source
+    if rows is not None:
+        source, rows = _IN_MEMORY, list(rows) if isinstance(rows, Iterator) else rows
+        found = _splits(rows if isinstance(rows, Mapping) else {"train": rows}, source)
+    elif source is None:
         raise UsageError("No data set is named. Pass --dataset, or set data.source.")
-    reader = RowReader(config.map)
+    else:
+        found = locate(source, config, reader.rank_header)
     dropped: Counter[str] = Counter()
-    train_rows, test_rows = _train_and_test(locate(source, config, reader.rank_header), config)
+    train_rows, test_rows = _train_and_test(found, source, config.split)
     main, own_test = Scan(train_rows, reader), Scan(test_rows, reader) if test_rows else None
     if source == "ultrafeedback":
         main.convert = papers.ultrafeedback_filter(reader, config.filter_tokenizer)
@@ -53,22 +63,23 @@ def load_splits(config: DataConfig, seed: int, *, for_training: bool = True) -> 
     return splits
 
 
-def _train_and_test(splits: dict[str, Read], config: DataConfig) -> tuple[Read, Read | None]:
-    if config.source == "mt-bench":
+def _train_and_test(
+    splits: dict[str, Read], source: str, split: str | None
+) -> tuple[Read, Read | None]:
+    if source == "mt-bench":
         votes = splits["human"]
 
         def half(is_test: bool) -> Read:
             return lambda: (each for each in votes() if papers.is_mt_bench_test(each[1]) == is_test)
 
         return half(False), half(True)
-    if len(splits) == 1 and not config.split:
+    if len(splits) == 1 and not split:
         return next(iter(splits.values())), None
-    wanted = [config.split] if config.split else ["train_prefs", "train", "filtered"]
+    wanted = [split] if split else ["train_prefs", "train", "filtered"]
     train = next((name for name in wanted if name in splits), None)
     if train is None:
         raise UsageError(
-            f"{config.source} has the splits {', '.join(splits)}. "
-            "Choose one with --set data.split=NAME."
+            f"{source} has the splits {', '.join(splits)}. Choose one with --set data.split=NAME."
         )
     tests = (name for name in ("test_prefs", "test", "validation") if name in splits)
     test = next(tests, train)
@@ -89,6 +100,13 @@ def is_named_source(source: str) -> bool:
     return source in (STDIN, *papers.HUB_IDS, *_BUNDLED)
 
 
+def own_data(source: str) -> str:
+    """A user's own file or folder of data comes before a name that is ours. A run is not data."""
+    if source not in (*papers.HUB_IDS, *_BUNDLED) or Run(source).config.exists():
+        return source
+    return f"./{source}" if Path(source).is_file() or _data_files(Path(source)) else source
+
+
 def locate(source: str, config: DataConfig, rank_header: HeaderTest) -> dict[str, Read]:
     if source in papers.HUB_IDS:
         return _hub(papers.HUB_IDS[source], config)
@@ -98,7 +116,9 @@ def locate(source: str, config: DataConfig, rank_header: HeaderTest) -> dict[str
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
         return _saved(path)
     if path.is_dir():
-        return _files(_data_files(path), path, rank_header)
+        if not (files := _data_files(path)):
+            raise UsageError(f"{path} holds no data. Its files must end in {', '.join(SUFFIXES)}.")
+        return _files(files, path, rank_header)
     if source == STDIN or path.exists():
         return {"train": partial(read_file, path, rank_header)}
     matches = [Path(each) for each in sorted(glob.glob(str(path), recursive=True))]
@@ -113,16 +133,13 @@ def locate(source: str, config: DataConfig, rank_header: HeaderTest) -> dict[str
 
 
 def _data_files(folder: Path) -> list[Path]:
-    files = [
+    return [
         path
         for path in sorted(folder.rglob("*"))
         if path.suffix.lower() in SUFFIXES and path.is_file() and path.name not in _NOT_DATA
         # Hidden files, and the lock files of an open spreadsheet.
         if not any(part.startswith((".", "~$")) for part in path.relative_to(folder).parts)
     ]
-    if not files:
-        raise UsageError(f"{folder} holds no data. Its files must end in {', '.join(SUFFIXES)}.")
-    return files
 
 
 def _files(files: Sequence[Path], root: Path | None, rank_header: HeaderTest) -> dict[str, Read]:
@@ -160,5 +177,5 @@ def _hub(name: str, config: DataConfig) -> dict[str, Read]:
         ) from None
 
 
-def _splits(loaded: dict[str, Any], name: str) -> dict[str, Read]:
+def _splits(loaded: Mapping[str, Any], name: str) -> dict[str, Read]:
     return {split: partial(numbered, rows, f"{name}, {split}") for split, rows in loaded.items()}

@@ -2,19 +2,21 @@
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from autorule.core.chat import Response
-from autorule.core.config import CPU_EVALUATOR, Config, RewardModelConfig
+from autorule.core.config import CPU_EVALUATOR, EvaluatorConfig, RewardModelConfig
 from autorule.core.files import digest
+from autorule.core.hardware import Detect
 from autorule.core.models import Pretrained, is_classifier
 from autorule.core.prompts import Prompt
 from autorule.evaluation.policies import Reply
-from autorule.llm import Endpoint, Generation, LanguageModel, Sampling, journal, open_model
+from autorule.llm import Endpoint, Generation, Sampling, load_model
+from autorule.llm.journal import Call, Journal, Row, UnreadableError, failures, generation, whole
 
 GPU_EVALUATOR = "Qwen/Qwen3-8B"
 
@@ -41,14 +43,14 @@ def _last_line(answer: Generation) -> str:
 
 
 class Evaluator:
-    def __init__(self, config: Config, calls: Path) -> None:
-        self._config, self._calls, settings = config, calls, config.evaluator
+    def __init__(self, settings: EvaluatorConfig, hardware: Detect, calls: Path) -> None:
+        self._settings, self._hardware, self._calls = settings, hardware, calls
         self._origin: Endpoint | Pretrained
         if settings.url:
             self._origin = Endpoint(settings, "evaluator")
         else:
             name = settings.model or (
-                GPU_EVALUATOR if config.hardware().device == "cuda" else CPU_EVALUATOR
+                GPU_EVALUATOR if hardware().device == "cuda" else CPU_EVALUATOR
             )
             self._origin = Pretrained(name, settings.revision)
         self.identity = self._origin.identity
@@ -56,6 +58,9 @@ class Evaluator:
             self._origin.config()
         )
         self.prompts = {name: Prompt(f"eval/{name}") for name in ("pairwise", "grade")}
+        self._journal = Journal(
+            partial(load_model, self._origin, hardware, "evaluator", settings.batch_size)
+        )
         self.failure = "its answers could not be read"
 
     @property
@@ -109,23 +114,23 @@ class Evaluator:
         ]
 
     def _ask(self, questions: list[Any], read: Any, label: str) -> list[Any]:
-        sampling = Sampling(self._config.evaluator.max_tokens)
-        asked = [(messages, sampling) for messages in questions]
-        extra = self._config.evaluator.extra_body
+        def keep_if_readable(answer: Generation) -> Row:
+            if read(answer) is None:
+                raise UnreadableError("its answers could not be read")
+            return whole(answer)
+
+        sampling, extra = Sampling(self._settings.max_tokens), self._settings.extra_body
         model = f"{self.identity}+{digest(extra)}" if extra else self.identity
-        answers = journal.ask(model, lambda: self._model, asked, self._calls, label, read)
-        self.failure = next((each.error for each in answers if each.error), self.failure)
-        return list(map(read, answers))
+        calls = [
+            Call(digest([model, sampling.key, q]), q, sampling, keep_if_readable) for q in questions
+        ]
+        rows = self._journal.ask(calls, self._calls, label)
+        self.failure = next(iter(failures(rows)), self.failure)
+        return [read(generation(row)) for row in rows]
 
     @cached_property
     def _scorer(self) -> Any:
         from autorule.reward.model import RewardModel
 
         assert isinstance(self._origin, Pretrained)
-        return RewardModel(self._origin, RewardModelConfig(), self._config.hardware())
-
-    @cached_property
-    def _model(self) -> LanguageModel:
-        return open_model(
-            self._origin, self._config, "evaluator", self._config.evaluator.batch_size
-        )
+        return RewardModel(self._origin, RewardModelConfig(), self._hardware())

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autorule.core.config import Config
+from autorule.core.config import DataConfig, EvalConfig
 from autorule.core.errors import AutoRuleError, UsageError, first_line
 from autorule.core.files import digest
-from autorule.data import PreferencePair, Split, load_splits, to_prompt
+from autorule.data import PreferencePair, Split, Splits, load_splits
+from autorule.data.messages import to_prompt
 from autorule.data.pairs import Prompt, prompt_of
 from autorule.data.papers import is_mt_bench_test
 from autorule.data.readers import read_file
@@ -39,22 +40,30 @@ class Item:
         return self.prompt[-1]["content"]
 
 
-def load_items(config: Config) -> list[Item]:
+def load_items(settings: EvalConfig, data: DataConfig, seed: int, own: Splits | None) -> list[Item]:
     """All of a prompt-only source, and the test split of one with pairs."""
-    source, count = config.eval.source, config.eval.prompts
-    if questions := _mt_bench_questions(config):
+    source, count = settings.source, settings.prompts
+    if source and not _is_same_source(source, data.source):
+        # How the pairs are laid out says nothing about another source.
+        data = DataConfig(**data.model_dump(exclude={"map", "subset", "split", "revision"}))
+    if questions := _mt_bench_questions(settings, data):
         return [_question(row, where) for where, row in questions][:count]
     source = str(alpaca_eval_file()) if source == ALPACA_EVAL else source
-    data = config.data.model_copy(update={"source": source or config.data.source})
+    data = data.model_copy(update={"source": source or data.source})
     if data.source is None:
         raise UsageError("No prompts are named. Pass --prompts.")
-    splits = load_splits(data, config.seed, for_training=False)
+    splits = own if own and not source else load_splits(data, seed, for_training=False)
     # A run's own prompt-only data was trained on, but for its test split.
     if splits.has_pairs or not source:
         return _items([*(splits.test.pairs or splits.test.prompts)])[:count]
     parts = [part for part in splits.parts.values() if part.source is splits.train.source]
     whole = Split([entry for part in parts for entry in part.entries], splits.train.source)
-    return _items([*whole.sample(count, config.seed).stream()])
+    return _items([*whole.sample(count, seed).stream()])
+
+
+def _is_same_source(prompts: str, pairs: str | None) -> bool:
+    """With no pairs named, the data settings can only be meant for the prompts."""
+    return pairs is None or Path(prompts).expanduser().resolve() == Path(pairs).resolve()
 
 
 def alpaca_eval_file() -> Path:
@@ -81,11 +90,11 @@ def _items(examples: list[Any]) -> list[Item]:
     return list(items.values())
 
 
-def _mt_bench_questions(config: Config) -> list[tuple[str, Any]]:
+def _mt_bench_questions(settings: EvalConfig, data: DataConfig) -> list[tuple[str, Any]]:
     """From FastChat's question file, or from the conversations that people voted on."""
-    source, questions = config.eval.source or "", {}
+    source, questions = settings.source or "", {}
     if source == "mt-bench":
-        for where, row in locate(source, config.data, len)["human"]():
+        for where, row in locate(source, data, len)["human"]():
             turns = [m["content"] for m in row["conversation_a"] if m["role"] == "user"]
             questions[row["question_id"]] = (
                 where,
@@ -100,7 +109,7 @@ def _mt_bench_questions(config: Config) -> list[tuple[str, Any]]:
             ):
                 return []
             questions[row["question_id"]] = where, row
-    is_halved = config.eval.mt_bench == "test" and all(n in _MT_BENCH_IDS for n in questions)
+    is_halved = settings.mt_bench == "test" and all(n in _MT_BENCH_IDS for n in questions)
     return [q for _, q in sorted(questions.items()) if not is_halved or is_mt_bench_test(q[1])]
 
 

@@ -3,17 +3,19 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 from pathlib import Path
 
 from autorule.core.chat import Response, join_thinking
-from autorule.core.config import Config, ServedModelConfig
+from autorule.core.config import EvalConfig, ServedModelConfig
 from autorule.core.errors import UsageError
 from autorule.core.files import digest
+from autorule.core.hardware import Detect
 from autorule.core.models import Pretrained
 from autorule.data.readers import read_records
 from autorule.evaluation.items import ALPACA_EVAL, MT_BENCH_CATEGORIES, Item, alpaca_eval_file
-from autorule.llm import Endpoint, Generation, LanguageModel, Sampling, journal, open_model
+from autorule.llm import Endpoint, Generation, LanguageModel, Sampling, load_model
+from autorule.llm.journal import Call, Journal, generation
 
 CHOSEN = "chosen"
 
@@ -30,14 +32,14 @@ class Reply:
 
 class Policy:
     def __init__(
-        self, spec: str, config: Config, name: str | None = None, revision: str | None = None
+        self, spec: str, settings: EvalConfig, name: str | None = None, revision: str | None = None
     ) -> None:
-        self._config, self.name = config, name or spec
+        self._settings, self.name = settings, name or spec
         self._origin: Endpoint | Pretrained | dict[str, str] | None = None
         if served := _ENDPOINT.fullmatch(spec):
             values = {
                 **served.groupdict(),
-                **config.eval.model_dump(include={"api_key_env", "extra_body"}),
+                **settings.model_dump(include={"api_key_env", "extra_body"}),
             }
             self._origin = Endpoint(ServedModelConfig.parse(values, "--policy"), "policy")
             self.name = self._origin.identity
@@ -53,24 +55,31 @@ class Policy:
         origin = self._origin
         if isinstance(origin, Endpoint):
             # Two servers may hold two checkpoints under one name, and here that is the question.
-            extra = self._config.eval.extra_body
+            extra = self._settings.extra_body
             return f"{origin.identity}@{digest([*origin.urls, *extra.items()])[:8]}"
         return origin.identity if isinstance(origin, Pretrained) else f"replies@{digest(origin)}"
 
-    def reply(self, items: Sequence[Item], file: Path) -> tuple[list[Reply], list[str]]:
+    def reply(
+        self, items: Sequence[Item], file: Path, hardware: Detect, seed: int, include_thinking: bool
+    ) -> tuple[list[Reply], list[str]]:
         """The replies that came, and the reason for each that did not."""
-        load, identity = cache(self._load), self.identity
+        journal, identity = Journal(partial(self._load, hardware)), self.identity
+
+        def text(answer: Generation) -> str:
+            return join_thinking(answer.reasoning if include_thinking else "", answer.text)
+
         replies: list[Reply] = []
         failures: list[str] = []
         asked = [(item, item.prompt) for item in items]
         for turn in (1, 2):
             if isinstance(self._origin, Endpoint | Pretrained):
-                questions = [(prompt, self._sampling(item)) for item, prompt in asked]
-                answers = journal.ask(identity, load, questions, file, f"sample {self.name}")
+                questions = [(prompt, self._sampling(item, seed)) for item, prompt in asked]
+                calls = [Call(digest([identity, how.key, q]), q, how) for q, how in questions]
+                answers = list(map(generation, journal.ask(calls, file, f"sample {self.name}")))
             else:
                 answers = [self._stored(item) for item, _ in asked] if turn == 1 else []
             new = [
-                Reply(item, turn, Response(prompt, self._text(answer)), answer.cut_short)
+                Reply(item, turn, Response(prompt, text(answer)), answer.cut_short)
                 for (item, prompt), answer in zip(asked, answers, strict=False)
                 if not answer.error
             ]
@@ -89,14 +98,10 @@ class Policy:
             ]
         return replies, failures
 
-    def _text(self, answer: Generation) -> str:
-        is_wanted = self._config.reward.include_thinking
-        return join_thinking(answer.reasoning, answer.text) if is_wanted else answer.text
-
-    def _sampling(self, item: Item) -> Sampling:
-        settings = self._config.eval
+    def _sampling(self, item: Item, seed: int) -> Sampling:
+        settings = self._settings
         temperature = MT_BENCH_CATEGORIES.get(item.category or "", settings.temperature)
-        return Sampling(settings.max_tokens, temperature, self._config.seed)
+        return Sampling(settings.max_tokens, temperature, seed)
 
     def _stored(self, item: Item) -> Generation:
         if isinstance(self._origin, dict):
@@ -105,6 +110,6 @@ class Policy:
             raise UsageError("These prompts have no chosen replies. Name a policy as --baseline.")
         return Generation(error="the file lacks this prompt") if text is None else Generation(text)
 
-    def _load(self) -> LanguageModel:
+    def _load(self, hardware: Detect) -> LanguageModel:
         assert isinstance(self._origin, Endpoint | Pretrained)
-        return open_model(self._origin, self._config, "policy", self._config.eval.batch_size)
+        return load_model(self._origin, hardware, "policy", self._settings.batch_size)

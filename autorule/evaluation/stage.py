@@ -5,39 +5,47 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from autorule.core.config import Config
-from autorule.core.errors import AutoRuleError, UsageError
+from autorule.core.errors import UsageError
 from autorule.core.files import digest, write_json, write_jsonl
-from autorule.core.logs import is_main_process, progress, warn
+from autorule.core.logs import check_failures, logger, progress
 from autorule.core.models import release_memory
 from autorule.core.run import FORMAT, Recipe, Run
+from autorule.data import Splits
 from autorule.evaluation import results, winrate
 from autorule.evaluation.evaluator import Evaluator
 from autorule.evaluation.items import ALPACA_EVAL, load_items
 from autorule.evaluation.policies import CHOSEN, Policy, Reply
-from autorule.reward import Reward, reward_recipe
+from autorule.reward import RuleReward, reward_recipe
 
 Row = dict[str, Any]
 
 _REPLIES_A_CALL = 64
 
 
+class Evaluated(NamedTuple):
+    prompts: int
+    failed_judgments: int
+
+
 class Evaluation:
     """With no policy named, it compares a run's own: after GRPO against before."""
 
-    def __init__(self, config: Config, run: Run) -> None:
+    def __init__(self, config: Config, splits: Splits | None, run: Run) -> None:
         self._config, self._run, settings = config, run, config.eval
         self._folder = run.stage("eval").path
         self._calls = self._folder / "calls.jsonl"
-        self._items = load_items(config)
+        self._items = load_items(settings, config.data, config.seed, splits)
         if not self._items:
             raise UsageError(
                 "There are no test prompts. Raise data.test_share, or set eval.source."
             )
         is_wanted = settings.policies or config.evaluator.model or config.evaluator.url
-        self._evaluator = Evaluator(config, self._calls) if is_wanted else None
+        self._evaluator = (
+            Evaluator(config.evaluator, config.hardware, self._calls) if is_wanted else None
+        )
         self._difficulties = None
         if settings.difficulty:
             self._difficulties = winrate.read_difficulties(Path(settings.difficulty))
@@ -59,12 +67,10 @@ class Evaluation:
         base = reward_recipe(config) if config.rules else Recipe({}, {}, {}, config.seed)
         return base.extended(settings, inputs, models)
 
-    def execute(self) -> dict[str, int]:
-        if not is_main_process():
-            return {}
+    def execute(self) -> Evaluated:
         replies = {policy.name: self._sample(policy) for policy in self._policies}
         rows = {name: [_row(name, reply) for reply in each] for name, each in replies.items()}
-        reward = Reward.from_config(self._config) if self._config.rules else None
+        reward = RuleReward(self._config) if self._config.rules else None
         for name in replies:
             results.export(name, replies[name], self._folder)
             for row, more in zip(rows[name], self._measure(replies[name], reward), strict=True):
@@ -82,10 +88,7 @@ class Evaluation:
         write_jsonl(self._run.eval_judgments, judgments)
         metrics = {"prompts": len(self._items), "baseline": baseline, "policies": policies}
         write_json(self._run.stage("eval").metrics, {"format": FORMAT, **metrics, **self._about()})
-        return {
-            "prompts": len(self._items),
-            "failed_judgments": sum(row["preference"] is None for row in judgments),
-        }
+        return Evaluated(len(self._items), sum(row["preference"] is None for row in judgments))
 
     @cached_property
     def _policies(self) -> list[Policy]:
@@ -95,12 +98,12 @@ class Evaluation:
             if not self._run.stage("grpo").finished:
                 raise UsageError("No policy is named. Pass --policy, or give --out a trained run.")
             start = self._run.starting_policy(config)
-            before = Policy(str(start.model), config, "before", start.revision)
-            baseline = Policy(settings.baseline, config) if settings.baseline else before
-            return [baseline, Policy(str(self._run.stage("grpo").model), config, "after")]
+            before = Policy(str(start.model), settings, "before", start.revision)
+            baseline = Policy(settings.baseline, settings) if settings.baseline else before
+            return [baseline, Policy(str(self._run.stage("grpo").model), settings, "after")]
         usual = ALPACA_EVAL if settings.source == ALPACA_EVAL else CHOSEN
         policies = [
-            Policy(spec, config) for spec in (settings.baseline or usual, *settings.policies)
+            Policy(spec, settings) for spec in (settings.baseline or usual, *settings.policies)
         ]
         seen: Counter[str] = Counter()
         for policy in policies:
@@ -109,16 +112,15 @@ class Evaluation:
         return policies
 
     def _sample(self, policy: Policy) -> list[Reply]:
-        replies, failures = policy.reply(self._items, self._calls)
+        config = self._config
+        replies, failures = policy.reply(
+            self._items, self._calls, config.hardware, config.seed, config.reward.include_thinking
+        )
         release_memory()
-        if failures:
-            reason = Counter(failures).most_common(1)[0][0]
-            _report(
-                f"replies of {policy.name}", len(failures), len(replies) + len(failures), reason
-            )
+        _check(f"replies of {policy.name}", Counter(failures), len(replies) + len(failures))
         return replies
 
-    def _measure(self, replies: Sequence[Reply], reward: Reward | None) -> list[Row]:
+    def _measure(self, replies: Sequence[Reply], reward: RuleReward | None) -> list[Row]:
         """Each reply's verdicts, and its grade if it answers an MT-Bench question."""
         found: list[Row] = [{} for _ in replies]
         if reward:
@@ -127,10 +129,11 @@ class Evaluation:
             scored = [reward.evaluate(each) for each in progress(batches, "rules", len(batches))]
             found = [row for scores in scored for row in scores.rows()]
             if reason := next((scores.failure for scores in scored if scores.failure), None):
-                _report("rule checks", sum(r["score"] is None for r in found), len(found), reason)
+                failed = sum(row["score"] is None for row in found)
+                _check("rule checks", Counter({reason: failed}), len(found))
         if (evaluator := self._evaluator) and evaluator.is_chat and replies[0].item.category:
             grades = evaluator.grade(replies)
-            _report("grades", grades.count(None), len(grades), evaluator.failure)
+            _check("grades", Counter({evaluator.failure: grades.count(None)}), len(grades))
             found = [{**row, "grade": grade} for row, grade in zip(found, grades, strict=True)]
         return found
 
@@ -141,7 +144,7 @@ class Evaluation:
         both = [(base[r.item.id], r) for r in replies[name] if r.turn == 1 and r.item.id in base]
         verdicts = self._evaluator.compare([(a.response, b.response) for a, b in both])
         failed = sum(verdict["preference"] is None for verdict in verdicts)
-        _report("comparisons", failed, len(both), self._evaluator.failure)
+        _check("comparisons", Counter({self._evaluator.failure: failed}), len(both))
         return [
             {
                 "item": a.item.id,
@@ -175,7 +178,7 @@ class Evaluation:
             note = (
                 f"also the training {' and '.join(sorted(roles))}, so it cannot see it being gamed"
             )
-            warn(f"the evaluator is {note}. Name another --evaluator.")
+            logger.warning(f"the evaluator is {note}. Name another --evaluator.")
         return {"evaluator": {"name": evaluator.identity, "note": note}}
 
 
@@ -205,11 +208,5 @@ def _row(policy: str, reply: Reply) -> Row:
     }
 
 
-def _report(what: str, failed: int, total: int, reason: str) -> None:
-    message = f"{failed} of {total} {what} failed: {reason}."
-    if failed > total / 2:
-        raise AutoRuleError(
-            f"{message}\nFix that, and run the command again. Finished calls are saved."
-        )
-    if failed:
-        warn(f"{message} They are left out.")
+def _check(what: str, reasons: Counter[str], total: int) -> None:
+    check_failures(reasons, total, f"{what} failed", "Fix that")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from autorule.core.chat import Message, as_scored
-from autorule.core.config import Config
+from autorule.core.config import ExtractConfig
 from autorule.data import PreferencePair
 from autorule.extraction import parsing
 from autorule.extraction.teacher import Request, Row, Teacher
@@ -21,10 +21,10 @@ _RULE_TOKENS = 16
 _USUAL = {"reasoning": (1500, 3), "paper": (1500, 5), "small": (16, 1)}
 
 
-def reason_request(teacher: Teacher, pair: PreferencePair, seed: int) -> Request:
+def reason_request(teacher: Teacher, pair: PreferencePair, include_thinking: bool) -> Request:
     # A teacher that always saw the winner first would learn to explain the position.
-    winner = random.Random(f"{seed}{pair.id}").choice("AB")
-    sides = as_scored((pair.chosen_response, pair.rejected_response), teacher.sees_thinking)
+    winner = random.Random(f"{teacher.sampling.seed}{pair.id}").choice("AB")
+    sides = as_scored((pair.chosen_response, pair.rejected_response), include_thinking)
     chosen, rejected = (side.text for side in sides)
     a, b = (side.messages[len(pair.prompt) :] for side in sides[:: 1 if winner == "A" else -1])
     messages = teacher.prompts["reason"].messages(
@@ -38,7 +38,7 @@ def reason_request(teacher: Teacher, pair: PreferencePair, seed: int) -> Request
     return Request({"pair": pair.id, "winner": winner}, messages)
 
 
-def reason(teacher: Teacher, pairs: Sequence[PreferencePair], seed: int, file: Path) -> list[Row]:
+def reason(teacher: Teacher, requests: Sequence[Request], file: Path) -> list[Row]:
     """Rows of `pair`, `winner`, `chain`, `explanation`, and whether the label is `disputed`."""
 
     def read(_: Request, answer: Generation) -> Row:
@@ -47,7 +47,6 @@ def reason(teacher: Teacher, pairs: Sequence[PreferencePair], seed: int, file: P
         explanation, is_disputed = parsing.dispute(answer.text)
         return {"chain": answer.reasoning, "explanation": explanation, "disputed": is_disputed}
 
-    requests = [reason_request(teacher, pair, seed) for pair in pairs]
     return [row for row in teacher.ask("reason", requests, read, file) if row]
 
 
@@ -79,25 +78,25 @@ class Step:
     most_output_tokens: int
 
 
-def expect(teacher: Teacher, pairs: Sequence[PreferencePair], config: Config) -> list[Step]:
+def expect(teacher: Teacher, requests: Sequence[Request], settings: ExtractConfig) -> list[Step]:
     limit = teacher.sampling.max_tokens
     answer, rules_a_pair = _USUAL[teacher.style]
-    answer, rules = min(answer, limit), len(pairs) * rules_a_pair
-    reasoning = sum(_tokens(reason_request(teacher, p, config.seed).messages) for p in pairs)
-    extracting = len(pairs) * (
+    answer, rules = min(answer, limit), len(requests) * rules_a_pair
+    reasoning = sum(_tokens(request.messages) for request in requests)
+    extracting = len(requests) * (
         _tokens(teacher.prompts["extract"].messages(analysis="", winner="A")) + answer
     )
     # Supposing that each round halves the rules, merging reads them all about twice.
-    batches = math.ceil(2 * rules / config.extract.merge_batch)
+    batches = math.ceil(2 * rules / settings.merge_batch)
     merges = rules if teacher.style == "small" else batches
     frame = teacher.prompts["merge"].messages(rules=[], support=[], rule="", harder=False, target=1)
     work = {
-        "reason": (len(pairs), reasoning),
-        "extract": (len(pairs), extracting),
+        "reason": (len(requests), reasoning),
+        "extract": (len(requests), extracting),
         "merge": (merges, merges * _tokens(frame) + 2 * rules * _RULE_TOKENS),
     }
     if "contradict" in teacher.prompts:
-        listed = min(rules, config.extract.max_rules) * _RULE_TOKENS
+        listed = min(rules, settings.max_rules) * _RULE_TOKENS
         work["contradict"] = (1, _tokens(teacher.prompts["contradict"].messages(rules=[])) + listed)
     return [Step(name, n, read, n * answer, n * limit) for name, (n, read) in work.items()]
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from autorule.core.config import ExtractConfig
 from autorule.core.errors import AutoRuleError
-from autorule.core.logs import warn
+from autorule.core.logs import logger
 from autorule.core.models import Pretrained
 from autorule.extraction import parsing
 from autorule.extraction.teacher import Request, Row, Teacher
@@ -81,7 +81,7 @@ def _open_embedder(config: ExtractConfig, rules: int) -> "Embedder | None":
     except AutoRuleError as error:
         if config.min_similarity:
             raise
-        warn(f"merging in alphabetical batches, which miss more duplicates. {error}")
+        logger.warning(f"merging in alphabetical batches, which miss more duplicates. {error}")
         return None
 
 

@@ -5,16 +5,13 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from autorule.llm.journal import UnreadableError
 from autorule.rules.ruleset import LIST_MARKER
 
 _COPIED_RUN_WORDS = 6
 _COPIED_SENTENCE_WORDS = 3
 _SUPPORT = re.compile(r"\(\d+ pairs?\)")  # Teachers copy it from the list that they were shown.
 _LABEL_VERDICT = re.compile(r"[*\"]*\blabel\**:[ *]*(sound|mistaken)\b[*.\"]*", re.IGNORECASE)
-
-
-class UnreadableError(ValueError):
-    """The answer is not in the form that was asked for."""
 
 
 def rule_list(answer: str) -> list[str]:

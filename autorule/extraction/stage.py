@@ -3,33 +3,60 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from autorule.core.config import Config
+from autorule.core.config import Config, ExtractConfig
 from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.files import digest, write_jsonl
-from autorule.core.logs import process_count, say, warn
-from autorule.core.run import Recipe, StageFolder
+from autorule.core.logs import logger, process_count
+from autorule.core.run import Recipe, Run, StageFolder
 from autorule.data import PreferencePair, Splits
 from autorule.extraction import candidates
 from autorule.extraction.merge import Candidate, contradictions, merge
 from autorule.extraction.parsing import is_copied
-from autorule.extraction.teacher import Row, Teacher
-from autorule.rules import Provenance, Rule, RuleSet, rule_id
+from autorule.extraction.teacher import Request, Row, Teacher
+from autorule.rules.ruleset import Provenance, Rule, RuleSet, rule_id
 
 
 class NoRulesError(AutoRuleError):
     """The teacher answered, and nothing in its answers made a rule."""
 
 
+class Extracted(NamedTuple):
+    pairs: int
+    answers: int
+    chains: int
+    disputed: int
+    candidates: int
+    rules: int
+    dropped_copied: int
+    dropped_rare: int
+    calls: int
+    prompt_tokens: int
+    output_tokens: int
+    failed_reason: int
+    failed_extract: int
+    failed_merge: int = 0
+    failed_contradict: int = 0
+
+
 class Extraction:
-    def __init__(self, config: Config, splits: Splits, folder: Path) -> None:
+    def __init__(
+        self, config: Config, splits: Splits, run: Run, folder: Path | None = None
+    ) -> None:
+        folder = folder or run.stage("extract").path
         self._config, self._splits, self._folder = config, splits, folder
-        self._pairs = {pair.id: pair for pair in _sample(splits, config)}
+        self._pairs = {pair.id: pair for pair in _sample(splits, config.extract, config.seed)}
         stage = StageFolder(folder)
         earlier = stage.recorded().get("settings", {}).get("prompts", {})
         self._finished_prompts = earlier if stage.finished else {}
-        self._teacher = Teacher(config, earlier.values())
+        self._teacher = Teacher(
+            config.teacher,
+            config.hardware,
+            config.seed,
+            config.extract.max_failed,
+            earlier.values(),
+        )
         self._prompts = {
             f"{self._teacher.style}/{step}": each for step, each in self._teacher.prompts.items()
         }
@@ -59,15 +86,15 @@ class Extraction:
 
     def plan(self) -> list[candidates.Step]:
         self._teacher.introduce()
-        return candidates.expect(self._teacher, list(self._pairs.values()), self._config)
+        return candidates.expect(self._teacher, self._requests(), self._config.extract)
 
-    def execute(self) -> dict[str, int]:
+    def execute(self) -> Extracted:
         try:
-            return {**self._extract(), **self._teacher.used}
+            return self._extract()
         finally:  # Calls cost money whether or not they led to rules.
             self._teacher.report_use()
 
-    def _extract(self) -> dict[str, int]:
+    def _extract(self) -> Extracted:
         settings, teacher, folder = self._config.extract, self._teacher, self._folder
         if process_count() > 1:
             raise UsageError(
@@ -76,12 +103,12 @@ class Extraction:
             )
         teacher.introduce()
         if len(self._pairs) < settings.pairs:
-            say(f"Only {len(self._pairs)} training pairs are eligible; using them all.")
+            logger.info(f"Only {len(self._pairs)} training pairs are eligible; using them all.")
         pairs = list(self._pairs.values())
         write_jsonl(folder / "pairs.jsonl", ({"pair": p.id, **asdict(p)} for p in pairs))
-        chains = candidates.reason(teacher, pairs, self._config.seed, folder / "chains.jsonl")
+        chains = candidates.reason(teacher, self._requests(), folder / "chains.jsonl")
         if settings.source == "chain" and (bare := sum(not row["chain"] for row in chains)):
-            say(
+            logger.info(
                 f"{bare} of {len(chains)} answers had no reasoning chain; using their explanations."
             )
         disputed = [row for row in chains if row.get("disputed")]
@@ -105,9 +132,9 @@ class Extraction:
                 f"No rules were found. {tally}\nUse more --pairs or a stronger --teacher. "
                 f"Its answers are in {folder}."
             )
-        say(tally)
+        logger.info(tally)
         if len(kept) > settings.max_rules:
-            warn(
+            logger.warning(
                 f"merging left {len(kept)} rules, above extract.max_rules ({settings.max_rules}). "
                 "All are kept. Prune the file, or use a stronger --teacher."
             )
@@ -118,8 +145,14 @@ class Extraction:
             "disputed": len(disputed),
         }
         self._rule_set(kept, rows, opposed, answers).save(folder / "rules.yaml")
-        counts = {"pairs": len(pairs), **answers, "candidates": len(found), "rules": len(kept)}
-        return {**counts, "dropped_copied": copied, "dropped_rare": rare, **teacher.failures}
+        return Extracted(
+            len(pairs), **answers, candidates=len(found), rules=len(kept),
+            dropped_copied=copied, dropped_rare=rare, **teacher.journal.used, **teacher.failures,
+        )  # fmt: skip
+
+    def _requests(self) -> list[Request]:
+        thinking = self._config.reward.include_thinking
+        return [candidates.reason_request(self._teacher, p, thinking) for p in self._pairs.values()]
 
     def _list_disputed(self, rows: Sequence[Row], total: int) -> None:
         file = self._folder / "disputed.jsonl"
@@ -129,9 +162,13 @@ class Extraction:
         ]
         write_jsonl(file, listed)
         if rows:
-            say(f"The teacher disputes {len(rows)} of {total} labels, which give no rules: {file}")
+            logger.info(
+                f"The teacher disputes {len(rows)} of {total} labels, which give no rules: {file}"
+            )
         if len(rows) > total / 2:
-            warn("most labels are disputed. Check with `data inspect` that they are not swapped.")
+            logger.warning(
+                "most labels are disputed. Check with `data inspect` that they are not swapped."
+            )
 
     def _without_copies(self, rules: Sequence[Candidate]) -> list[Candidate]:
         """A rule file can be shared only if it holds none of the pairs' text."""
@@ -175,9 +212,9 @@ class Extraction:
         )
 
 
-def _sample(splits: Splits, config: Config) -> Sequence[PreferencePair]:
-    limit = config.extract.max_pair_chars
+def _sample(splits: Splits, settings: ExtractConfig, seed: int) -> Sequence[PreferencePair]:
+    limit = settings.max_pair_chars
     splits.require_pairs("Extraction")
-    if not (sample := splits.train.sample(config.extract.pairs, config.seed, limit)):
+    if not (sample := splits.train.sample(settings.pairs, seed, limit)):
         raise UsageError(f"No training pair fits extract.max_pair_chars ({limit}). Raise it.")
     return sample.pairs

@@ -8,7 +8,7 @@ from typing import Any
 
 from autorule.core.chat import Response
 from autorule.core.errors import RequestError, UsageError
-from autorule.reward.reward import Reward
+from autorule.reward.reward import RuleReward
 
 Row = dict[str, Any]
 _Job = tuple[Sequence[Response], Future[list[Row]]]
@@ -17,7 +17,7 @@ _BATCH_RESPONSES = 256
 
 
 class Batcher:
-    def __init__(self, reward: Reward) -> None:
+    def __init__(self, reward: RuleReward) -> None:
         self.reward = reward
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         threading.Thread(target=self._work, daemon=True).start()

@@ -18,11 +18,11 @@ from autorule.core.chat import ChatEncoder
 from autorule.core.config import Config
 from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.files import parse_json
-from autorule.core.logs import say, warn
+from autorule.core.logs import logger
 from autorule.core.models import Pretrained
 from autorule.integrations.batcher import Batcher
 from autorule.integrations.openrlhf import read_sample
-from autorule.reward import Reward
+from autorule.reward import RuleReward
 from autorule.reward.reward import to_responses
 
 TOKEN_VARIABLE = "AUTORULE_API_KEY"
@@ -40,11 +40,11 @@ def serve(config: Config, host: str, port: int) -> None:
             f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --host or --port."
         ) from None
     if not token and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-        warn(f"anyone who can reach {host} can use this server. Set {TOKEN_VARIABLE}.")
+        logger.warning(f"anyone who can reach {host} can use this server. Set {TOKEN_VARIABLE}.")
     policy = config.policy.model and Pretrained.named(config.policy, "policy").tokenizer()
     encoder = ChatEncoder(policy) if policy and policy.chat_template else None
-    app = build_app(Batcher(Reward.from_config(config)), token, encoder)
-    say(f"Serving the reward at http://{host}:{port}")
+    app = build_app(Batcher(RuleReward(config)), token, encoder)
+    logger.info(f"Serving the reward at http://{host}:{port}")
     uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from autorule.core.errors import UsageError
 from autorule.data import to_response
 from autorule.integrations.batcher import Batcher
-from autorule.reward import Reward
+from autorule.pipeline.settings import load_config
+from autorule.reward import RuleReward
 
 _batchers: dict[str, Batcher] = {}
 _opening = threading.Lock()
@@ -34,6 +35,6 @@ def compute_score(
     response = to_response(prompt, solution_str, "extra_info")
     with _opening:  # verl calls from many threads.
         if config not in _batchers:
-            _batchers[config] = Batcher(Reward.from_config(config))
+            _batchers[config] = Batcher(RuleReward(load_config(config, {})))
     (row,) = _batchers[config].submit([response]).result()
     return {"score": row["reward"], "rule_mean": row["score"]}

@@ -12,12 +12,12 @@ from typing import Any, NoReturn
 
 import httpx
 
-from autorule.core.config import Config
+from autorule.core.config import JudgeConfig, ModelConfig
 from autorule.core.errors import AutoRuleError, UsageError
-from autorule.core.logs import say, warn
+from autorule.core.hardware import Detect, Hardware
+from autorule.core.logs import logger
 from autorule.core.models import Pretrained, context_length
-from autorule.core.run import Run
-from autorule.judge import GPU_JUDGE
+from autorule.judge.loading import GPU_JUDGE
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -51,10 +51,10 @@ class Placement:
         return [",".join(gpus[at * size : (at + 1) * size]) for at in range(replicas)]
 
 
-def serve_judge(config: Config, placement: Placement) -> NoReturn:
+def serve_judge(judge: JudgeConfig, detect: Detect, placement: Placement) -> NoReturn:
     """Replicas are separate servers, since vLLM's own balancer would scatter a reply's rules."""
     groups, python = placement.gpu_groups(), _python_with_vllm(placement.python)
-    judge, on_gpu = config.judge, config.hardware().device == "cuda"
+    on_gpu = detect().device == "cuda"
     model = Pretrained(judge.model or (GPU_JUDGE if on_gpu else CPU_MODEL), judge.revision)
     context = context_length(model.config(), model.chat_tokenizer("judge on vLLM"))
     options = {"--max-model-len": min(judge.max_tokens + 1, context)}
@@ -62,30 +62,31 @@ def serve_judge(config: Config, placement: Placement) -> NoReturn:
     if judge.api_key_env:  # In the environment, since anyone can read a command line.
         environment["VLLM_API_KEY"] = judge.api_key("judge")
     ports = range(placement.port, placement.port + len(groups))
-    commands = [_command(python, config, model, placement, port, options) for port in ports]
+    commands = [_command(python, detect(), model, placement, port, options) for port in ports]
     urls = ",".join(f"http://{placement.host}:{port}/v1" for port in ports)
-    say(f"Once it is up, pass --judge-url {urls}")
+    logger.info(f"Once it is up, pass --judge-url {urls}")
     _start(commands, [_on_gpus(environment, gpus) for gpus in groups])
 
 
-def serve_rollouts(config: Config, placement: Placement) -> NoReturn:
+def serve_rollouts(named: ModelConfig, detect: Detect, placement: Placement) -> NoReturn:
     """With the routes through which TRL pushes new weights into the server."""
     (gpus,), python = placement.gpu_groups(), _python_with_vllm(placement.python)
-    policy = Pretrained.named(Run(str(config.out)).starting_policy(config), "policy")
+    policy = Pretrained.named(named, "policy")
     options = {
         "--weight-transfer-config": '{"backend": "nccl"}',
         "--logprobs-mode": "processed_logprobs",
     }
-    command = _command(python, config, policy, placement, placement.port, options)
-    environment = _environment(config.hardware().device == "cuda") | {"VLLM_SERVER_DEV_MODE": "1"}
-    say(f"Once it is up, pass --set grpo.rollout_url=http://{placement.host}:{placement.port}/v1")
+    command = _command(python, detect(), policy, placement, placement.port, options)
+    environment = _environment(detect().device == "cuda") | {"VLLM_SERVER_DEV_MODE": "1"}
+    logger.info(
+        f"Once it is up, pass --set grpo.rollout_url=http://{placement.host}:{placement.port}/v1"
+    )
     _start([command], [_on_gpus(environment, gpus)])
 
 
 def _command(
-    python: str, config: Config, model: Pretrained, placement: Placement, port: int, more: Any
+    python: str, hardware: Hardware, model: Pretrained, placement: Placement, port: int, more: Any
 ) -> list[str]:
-    hardware = config.hardware()
     options = {
         "--model": model.location,
         "--revision": model.revision,
@@ -125,14 +126,16 @@ def _on_gpus(environment: dict[str, str], gpus: str | None) -> dict[str, str]:
 
 def _start(commands: list[list[str]], environments: list[dict[str, str]]) -> NoReturn:
     for command in commands:
-        say(f"Starting {shlex.join(command)}")
+        logger.info(f"Starting {shlex.join(command)}")
     if len(commands) == 1:  # In place of this process, so that signals reach it directly.
         os.execvpe(commands[0][0], commands[0], environments[0])
     servers = [subprocess.Popen(c, env=e) for c, e in zip(commands, environments, strict=True)]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         for _ in servers:  # Clients fail over, so one replica's end does not stop the rest.
-            warn(f"a replica has stopped, with status {os.waitstatus_to_exitcode(os.wait()[1])}.")
+            logger.warning(
+                f"a replica has stopped, with status {os.waitstatus_to_exitcode(os.wait()[1])}."
+            )
     finally:
         for server in servers:
             server.terminate()

@@ -1,15 +1,6 @@
-"""Responses x rules to verdicts. `open_judge` picks the back end from the config."""
+"""Responses x rules to verdicts. `load_judge` picks the back end from its settings."""
 
-from autorule.judge.dispatch import RuleJudge
-from autorule.judge.loading import GPU_JUDGE, judge_identity, judge_settings, open_judge
-from autorule.judge.verdicts import Judge, Verdicts
+from autorule.judge.loading import judge_identity, judge_settings, load_judge
+from autorule.judge.verdicts import RuleJudge, Verdicts
 
-__all__ = [
-    "GPU_JUDGE",
-    "Judge",
-    "RuleJudge",
-    "Verdicts",
-    "judge_identity",
-    "judge_settings",
-    "open_judge",
-]
+__all__ = ["RuleJudge", "Verdicts", "judge_identity", "judge_settings", "load_judge"]

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from autorule.core.errors import first_line
-from autorule.core.logs import warn
+from autorule.core.logs import logger
 
 FILE_NAME = "verdicts-v1.sqlite"  # A new format takes a new name, so releases can share a node.
 
@@ -61,7 +61,7 @@ class VerdictCache:
 
     def _complain(self, error: Exception) -> None:
         if not self._warned:
-            warn(
+            logger.warning(
                 f"the verdict cache failed ({first_line(error)}), so verdicts may be computed "
                 f"again. Delete {FILE_NAME}, or set judge.cache_dir to a local folder."
             )

@@ -8,11 +8,12 @@ import numpy as np
 
 from autorule.core import stats
 from autorule.core.chat import Response
-from autorule.core.config import Config
+from autorule.core.config import JudgeConfig
 from autorule.core.errors import AutoRuleError, UsageError
+from autorule.core.hardware import Detect
 from autorule.core.logs import progress
 from autorule.core.models import release_memory
-from autorule.judge.loading import judge_identity, open_judge
+from autorule.judge.loading import judge_identity, load_judge
 from autorule.judge.verdicts import Verdicts
 from autorule.rules import Rule
 
@@ -21,12 +22,15 @@ _RESPONSES_A_CALL = 16
 
 
 def compare_layouts(
-    config: Config, responses: Sequence[Response], rules: Sequence[Rule]
+    settings: JudgeConfig, hardware: Detect, responses: Sequence[Response], rules: Sequence[Rule]
 ) -> dict[str, Any]:
     """Intervals are over responses, since one response's verdicts are not independent."""
     if not (rules := [rule for rule in rules if rule.check is None]):
         raise UsageError("Every rule has an exact check, so no layout is used. Give other --rules.")
-    fast, paper = (_judge(config, layout, responses, rules) for layout in _LAYOUTS)
+    fast, paper = (
+        _judge(settings.model_copy(update={"layout": layout}), hardware, responses, rules)
+        for layout in _LAYOUTS
+    )
     both = ~np.isnan(fast.probabilities + paper.probabilities)
     if not both.any():
         raise AutoRuleError(
@@ -41,7 +45,7 @@ def compare_layouts(
     probabilities = np.array([fast.probabilities[both], paper.probabilities[both]])
     varies = probabilities.std(axis=1).all()
     return {
-        "judge": judge_identity(config),
+        "judge": judge_identity(settings, hardware),
         "verdicts": int(both.sum()),
         "missing": int((~both).sum()),
         "agreement": over_responses(fast.passed == paper.passed),
@@ -56,15 +60,15 @@ def compare_layouts(
 
 
 def _judge(
-    config: Config, layout: str, responses: Sequence[Response], rules: list[Rule]
+    settings: JudgeConfig, hardware: Detect, responses: Sequence[Response], rules: list[Rule]
 ) -> Verdicts:
     release_memory()
-    judge = open_judge(config.with_values({"judge.layout": layout}), rules)
+    judge = load_judge(settings, hardware, rules)
     if not judge.is_generative:
         raise UsageError("An entailment judge has no layout. Name a chat model with --judge.")
     starts = range(0, len(responses), _RESPONSES_A_CALL)
     parts = [
         judge.judge(responses[start : start + _RESPONSES_A_CALL], rules)
-        for start in progress(starts, layout, len(starts))
+        for start in progress(starts, settings.layout, len(starts))
     ]
     return Verdicts.stacked(rules, parts)

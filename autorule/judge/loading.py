@@ -2,25 +2,25 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from autorule.core.chat import Response
-from autorule.core.config import CPU_JUDGE, Config
+from autorule.core.chat import ChatEncoder, Response
+from autorule.core.config import CPU_JUDGE, JudgeConfig
 from autorule.core.errors import AutoRuleError
 from autorule.core.files import digest
-from autorule.core.logs import say, warn
+from autorule.core.hardware import Detect
+from autorule.core.logs import logger
 from autorule.core.models import Pretrained, is_classifier, load_for_inference
 from autorule.core.prompts import Prompt
 from autorule.judge.backends.chat import ChatJudge
+from autorule.judge.backends.question import Question, QuestionTokenizer
 from autorule.judge.backends.vllm import VllmJudge, prefix_cache_counters
 from autorule.judge.cache import VerdictCache
-from autorule.judge.dispatch import RuleJudge
-from autorule.judge.verdicts import Judge
+from autorule.judge.verdicts import Judge, RuleJudge
 from autorule.llm import Endpoint
-from autorule.rules import Rule
+from autorule.rules import Rule, RuleSet
 
 GPU_JUDGE = "Qwen/Qwen3-4B-Instruct-2507"
 _PROMPT = "Which is the largest planet?"
@@ -37,89 +37,65 @@ _RULES = (
 )
 _TRUTH = np.array([[1, 1, 0, 0], [0, 0, 1, 1]])
 _FEWEST_RIGHT = 7
+_TURN_TOKENS = 6  # A chat template's own, between the rule and the verdict.
 
 
-def open_judge(config: Config, rules: Sequence[Rule]) -> RuleJudge:
+def load_judge(settings: JudgeConfig, hardware: Detect, rules: Sequence[Rule]) -> RuleJudge:
     if all(rule.check for rule in rules):
         return RuleJudge(None)
-    settings = config.judge
     endpoint = Endpoint(settings, "judge") if settings.url else None
-    back_end, details = _served(endpoint, config) if endpoint else _in_process(config)
+    back_end, details = _served(endpoint, settings) if endpoint else _in_process(settings, hardware)
     if settings.startup_check:
-        report = check_judge(back_end, endpoint if endpoint and endpoint.is_vllm else None)
-        say(f"Judge check: {report}.")
-        if not report.tells_apart:
-            warn(
-                "the judge cannot tell plainly true rules from false ones. Name a stronger --judge."
-            )
+        _try_known_cases(back_end, endpoint if endpoint and endpoint.is_vllm else None)
     return RuleJudge(
         back_end,
-        fingerprint=digest([type(back_end).__name__, details, judge_settings(config)]),
+        fingerprint=digest([back_end.cache_name, details, judge_settings(settings)]),
         cache=VerdictCache(settings.cache_dir) if settings.cache else None,
         is_remote=endpoint is not None,
-        is_generative=bool(endpoint) or not is_classifier(local_source(config).config()),
+        is_generative=bool(endpoint)
+        or not is_classifier(local_source(settings, hardware).config()),
     )
 
 
-def judge_identity(config: Config) -> str:
+def judge_identity(settings: JudgeConfig, hardware: Detect) -> str:
     """Loads no weights."""
-    if config.judge.url:
-        return Endpoint(config.judge, "judge").identity
-    return local_source(config).identity
+    if settings.url:
+        return Endpoint(settings, "judge").identity
+    return local_source(settings, hardware).identity
 
 
-def judge_settings(config: Config) -> dict[str, Any]:
+def judge_settings(settings: JudgeConfig) -> dict[str, Any]:
     """All that can change a verdict, besides the judge's identity."""
-    prompts = {name: Prompt(f"judge/{name}").hash for name in (config.judge.layout, "entailment")}
-    return {**config.judge.outcome_settings(), "prompts": prompts}
+    prompts = {name: Prompt(f"judge/{name}").hash for name in (settings.layout, "entailment")}
+    return {**settings.outcome_settings(), "prompts": prompts}
 
 
-def local_source(config: Config, for_gpu: bool = False) -> Pretrained:
-    name = config.judge.model or (
-        GPU_JUDGE if for_gpu or config.hardware().device == "cuda" else CPU_JUDGE
-    )
-    return Pretrained(name, config.judge.revision)
+def local_source(settings: JudgeConfig, hardware: Detect) -> Pretrained:
+    name = settings.model or (GPU_JUDGE if hardware().device == "cuda" else CPU_JUDGE)
+    return Pretrained(name, settings.revision)
 
 
-def _served(endpoint: Endpoint, config: Config) -> tuple[Judge, list[Any]]:
-    if not endpoint.is_vllm or config.judge.thinking_tokens:
-        return ChatJudge(endpoint, config.judge), [endpoint.identity]
-    judge, card = VllmJudge(endpoint, config.judge), endpoint.card
+def _served(endpoint: Endpoint, settings: JudgeConfig) -> tuple[Judge, list[Any]]:
+    if not endpoint.is_vllm or settings.thinking_tokens:
+        return ChatJudge(endpoint, settings), [endpoint.identity]
+    judge, card = VllmJudge(endpoint, settings), endpoint.card
     return judge, [endpoint.identity, card.get("root"), card.get("max_model_len"), judge.block_size]
 
 
-def _in_process(config: Config) -> tuple[Judge, list[Any]]:
+def _in_process(settings: JudgeConfig, detect: Detect) -> tuple[Judge, list[Any]]:
     from autorule.judge.backends.causal import CausalJudge
     from autorule.judge.backends.entailment import EntailmentJudge
 
-    source, hardware = local_source(config), config.hardware().with_int8(config.judge.int8)
+    source, hardware = local_source(settings, detect), detect().with_int8(settings.int8)
     details = [source.identity, "int8" if hardware.int8 else hardware.dtype]
     if is_classifier(source.config()):
-        return EntailmentJudge(source, config.judge, hardware), details
+        return EntailmentJudge(source, settings, hardware), details
     tokenizer = source.chat_tokenizer("judge")
     model = load_for_inference(source.causal_model, hardware)
-    return CausalJudge(model, tokenizer, config.judge), details
+    return CausalJudge(model, tokenizer, settings), details
 
 
-@dataclass(frozen=True)
-class StartupReport:
-    right: int
-    cases: int
-    separation: float  # Mean probability on the true cases, less that on the false ones.
-    cached_share: float | None  # Of the prompt tokens, by vLLM's own counters.
-
-    @property
-    def tells_apart(self) -> bool:
-        return self.right >= _FEWEST_RIGHT
-
-    def __str__(self) -> str:
-        text = f"{self.right} of {self.cases} known cases right, separation {self.separation:.2f}"
-        if self.cached_share is not None:
-            text += f", {self.cached_share:.0%} of prompt tokens from the server's cache"
-        return text
-
-
-def check_judge(judge: Judge, vllm: Endpoint | None) -> StartupReport:
+def _try_known_cases(judge: Judge, vllm: Endpoint | None) -> None:
     """Raises if the judge is not answering the question at all."""
     # A conversation that the server has not seen, or its cache would look better than it is.
     prompt = f"{_PROMPT} (Ticket {secrets.randbelow(10**9)}.)" if vllm else _PROMPT
@@ -135,10 +111,41 @@ def check_judge(judge: Judge, vllm: Endpoint | None) -> StartupReport:
             "Use an instruction-tuned model that answers at once, with its own chat template. "
             "For a served model that must think first, set judge.thinking_tokens."
         )
-    found = verdicts.probabilities
-    return StartupReport(
-        right=int((verdicts.passed == _TRUTH).sum()),
-        cases=_TRUTH.size,
-        separation=float(np.nanmean(found[_TRUTH == 1]) - np.nanmean(found[_TRUTH == 0])),
-        cached_share=float(cached / sent) if sent > 0 else None,
+    found, right = verdicts.probabilities, (verdicts.passed == _TRUTH).sum()
+    separation = np.nanmean(found[_TRUTH == 1]) - np.nanmean(found[_TRUTH == 0])
+    reuse = f", {cached / sent:.0%} of prompt tokens from the server's cache" if sent > 0 else ""
+    logger.info(
+        f"Judge check: {right} of {_TRUTH.size} known cases right, "
+        f"separation {separation:.2f}{reuse}."
     )
+    if right < _FEWEST_RIGHT:
+        logger.warning(
+            "the judge cannot tell plainly true rules from false ones. Name a stronger --judge."
+        )
+
+
+def expected_tokens(
+    settings: JudgeConfig,
+    hardware: Detect,
+    rules: RuleSet,
+    encoder: ChatEncoder,
+    prompt: int,
+    reply: int,
+) -> int:
+    """What the judge computes for one reply, counted with another model's tokenizer."""
+    texts = [len(encoder.tokens(rule.text)) for rule in rules.rules if rule.check is None]
+    if not texts:
+        return 0
+    asked = sum(texts) + _TURN_TOKENS * len(texts)
+    if settings.url:
+        load_judge(settings, hardware, rules.rules)  # Runs the start-up check.
+    elif is_classifier((source := local_source(settings, hardware)).config()):
+        from autorule.judge.backends.entailment import entailment_label
+
+        entailment_label(source)
+        return asked + len(texts) * reply
+    else:
+        QuestionTokenizer(settings, source.chat_tokenizer("judge"), settings.max_tokens, 1)
+    frame = sum(len(encoder.tokens(m["content"])) for m in Question(settings).messages("", "", "."))
+    shared = min(frame + prompt + reply, settings.max_tokens)
+    return asked + shared * (1 if settings.layout == "conversation_first" else len(texts))

@@ -1,30 +1,23 @@
 """Text generation, for teachers, policies and evaluators alike.
 
-Callers depend on `LanguageModel`, and get one from `open_model`.
+Callers get a `LanguageModel` from `load_model`, and ask it through a `journal.Journal`.
 """
 
-from autorule.core.config import Config
+from autorule.core.hardware import Detect
 from autorule.core.models import Pretrained
 from autorule.llm.endpoint import Endpoint
-from autorule.llm.generation import Generation, LanguageModel, Sampling, generate_with_progress
+from autorule.llm.generation import Generation, LanguageModel, Sampling
 from autorule.llm.served import EndpointModel
 
-__all__ = [
-    "Endpoint",
-    "Generation",
-    "LanguageModel",
-    "Sampling",
-    "generate_with_progress",
-    "open_model",
-]
+__all__ = ["Endpoint", "Generation", "LanguageModel", "Sampling", "load_model"]
 
 
-def open_model(
-    origin: Endpoint | Pretrained, config: Config, role: str, batch_size: int, int8: bool = False
+def load_model(
+    origin: Endpoint | Pretrained, hardware: Detect, role: str, batch_size: int
 ) -> LanguageModel:
     if isinstance(origin, Endpoint):
         return EndpointModel(origin)
 
     from autorule.llm.local import LocalModel  # It imports torch.
 
-    return LocalModel(origin, config.hardware().with_int8(int8), role, batch_size)
+    return LocalModel(origin, hardware(), role, batch_size)

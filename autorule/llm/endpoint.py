@@ -17,7 +17,7 @@ import tenacity
 from autorule.core.config import ServedModelConfig, merged
 from autorule.core.errors import AutoRuleError, RequestError, UsageError, first_line
 from autorule.core.files import digest, parse_json
-from autorule.core.logs import warn
+from autorule.core.logs import logger
 from autorule.llm.replies import MALFORMED, PassingError, Reply, flag
 
 _CONNECT_SECONDS = 10
@@ -26,7 +26,7 @@ _FEWEST_FAILURES_OF_AN_OUTAGE = 8
 _BACKOFF = tenacity.wait_random_exponential(multiplier=0.5, max=30)
 _DEPLOYMENT = re.compile(r"/openai/deployments/([^/?]+)")
 
-_warn_once = cache(warn)  # Each stage opens its endpoints again.
+_warn_once = cache(logger.warning)  # Each stage opens its endpoints again.
 T = TypeVar("T")
 R = TypeVar("R")
 

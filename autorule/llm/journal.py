@@ -1,40 +1,87 @@
-"""Ask a model many things, saving each answer so that a rerun asks only what is left."""
+"""Ask a model many things, saving each answer as it arrives, so that a rerun asks what is left."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from autorule.core.chat import Message
 from autorule.core.files import append_jsonl, digest, recover_jsonl
-from autorule.llm import Generation, LanguageModel, Sampling, generate_with_progress
+from autorule.llm.generation import Generation, LanguageModel, Sampling, generate_with_progress
 
-Question = tuple[Sequence[Message], Sampling]
+Row = dict[str, Any]
 
 
-def ask(
-    identity: str,
-    load: Callable[[], LanguageModel],
-    questions: Sequence[Question],
-    file: Path,
-    label: str,
-    is_usable: Callable[[Generation], Any] = lambda answer: True,
-) -> list[Generation]:
-    """The model is loaded only if something is left. Failures are not saved."""
-    keys = [digest([identity, sampling.key, messages]) for messages, sampling in questions]
-    answers = {
-        row["key"]: Generation(row["text"], row.get("reasoning", ""), row["cut_short"])
-        for row in recover_jsonl(file)
-    }
-    waiting: dict[Sampling, dict[str, Sequence[Message]]] = defaultdict(dict)
-    for key, (messages, sampling) in zip(keys, questions, strict=True):
-        if key not in answers:
-            waiting[sampling][key] = messages
-    for sampling, group in waiting.items():
-        order = list(group)
-        for at, answer in generate_with_progress(load(), [*group.values()], sampling, label):
-            answers[order[at]] = answer
-            if not answer.error and is_usable(answer):
-                row = {"key": order[at], "text": answer.text, "cut_short": answer.cut_short}
-                append_jsonl(file, {**row, "reasoning": answer.reasoning})
-    return [answers[key] for key in keys]
+class UnreadableError(ValueError):
+    """An answer that cannot be used. It is not saved, so it is asked for again."""
+
+
+def whole(answer: Generation) -> Row:
+    return {"text": answer.text, "reasoning": answer.reasoning, "cut_short": answer.cut_short}
+
+
+def generation(row: Row | str) -> Generation:
+    """The reverse of `whole`."""
+    if isinstance(row, str):
+        return Generation(error=row)
+    return Generation(row["text"], row.get("reasoning", ""), row["cut_short"])
+
+
+@dataclass(frozen=True)
+class Call:
+    key: str  # What its row is saved under.
+    messages: Sequence[Message]
+    sampling: Sampling
+    read: Callable[[Generation], Row] = whole
+
+
+class Journal:
+    """The model is loaded only once a call has no saved row."""
+
+    def __init__(self, load: Callable[[], LanguageModel]) -> None:
+        self._load = cache(load)
+        self.used = Counter(calls=0, prompt_tokens=0, output_tokens=0)
+
+    def ask(self, calls: Sequence[Call], file: Path, label: str, tries: int = 1) -> list[Row | str]:
+        """For each call, its row or the reason why it has none."""
+        rows = {row["key"]: row for row in recover_jsonl(file)}
+        errors: dict[str, str] = {}
+        for attempt in range(tries):
+            answered = False
+            for call, answer in self._answers(
+                [c for c in calls if c.key not in rows], attempt, label
+            ):
+                answered |= answer.error is None
+                try:
+                    if answer.error:
+                        raise UnreadableError(answer.error)
+                    rows[call.key] = {**call.read(answer), "key": call.key}
+                except UnreadableError as error:
+                    errors[call.key] = str(error)
+                else:
+                    append_jsonl(file, rows[call.key])
+            if not answered:  # The client has already retried each call.
+                break
+        return [rows.get(call.key) or errors[call.key] for call in calls]
+
+    def _answers(
+        self, calls: list[Call], attempt: int, label: str
+    ) -> Iterator[tuple[Call, Generation]]:
+        """Equal questions are asked once."""
+        alike: dict[Sampling, dict[str, list[Call]]] = defaultdict(lambda: defaultdict(list))
+        for call in {call.key: call for call in calls}.values():
+            alike[call.sampling][digest(call.messages)].append(call)
+        for sampling, by_question in alike.items():
+            groups = list(by_question.values())
+            questions = [group[0].messages for group in groups]
+            reseeded = replace(sampling, seed=sampling.seed + attempt)
+            for at, answer in generate_with_progress(self._load(), questions, reseeded, label):
+                read, written = answer.tokens
+                self.used.update(calls=1, prompt_tokens=read, output_tokens=written)
+                yield from ((call, answer) for call in groups[at])
+
+
+def failures(rows: Sequence[Row | str]) -> Counter[str]:
+    return Counter(row for row in rows if isinstance(row, str))

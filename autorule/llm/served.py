@@ -6,7 +6,7 @@ from typing import Any
 
 from autorule.core.chat import COMMON_CONTROL_TOKENS, Message, defuse_messages, split_thinking
 from autorule.core.errors import RequestError
-from autorule.core.logs import warn
+from autorule.core.logs import logger
 from autorule.llm.endpoint import Endpoint
 from autorule.llm.generation import Generation, OnToken, Sampling
 from autorule.llm.replies import MALFORMED, RejectedError
@@ -40,7 +40,9 @@ class ChatClient:
                 renamed |= change
         for name in renamed.keys() - self._renamed.keys():
             if renamed[name] is None and name in (*_DROPPABLE, "max_tokens"):
-                warn(f"the {self.endpoint.role} rejects its {name}, so its own default is used.")
+                logger.warning(
+                    f"the {self.endpoint.role} rejects its {name}, so its own default is used."
+                )
         self._renamed |= renamed
         self._require_whole_prompt(messages, reply)
         return reply
@@ -65,7 +67,7 @@ class ChatClient:
             raise RequestError(f"{finding}, so it cut it (raise the server's context length)")
         if not self._doubts_usage:  # Too few for any context: more likely it counts oddly.
             self._doubts_usage = True
-            warn(f"by its own count, {finding}. Check that it does not cut prompts.")
+            logger.warning(f"by its own count, {finding}. Check that it does not cut prompts.")
 
 
 def _adaptation(complaint: str, sent: dict[str, Any]) -> dict[str, str | None]:

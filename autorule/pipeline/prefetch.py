@@ -5,7 +5,8 @@ from pathlib import Path
 
 from autorule.core.config import Config
 from autorule.core.errors import AutoRuleError, first_line
-from autorule.core.logs import say
+from autorule.core.hardware import Hardware
+from autorule.core.logs import logger
 from autorule.core.models import Pretrained
 from autorule.data import load_splits
 from autorule.extraction.teacher import local_teacher
@@ -17,7 +18,7 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 def prefetch(config: Config, *, for_gpu: bool, with_teacher: bool) -> Iterator[str]:
     """Yields each model's identity once it is in the Hugging Face cache."""
     if config.data.source:
-        say(str(load_splits(config.data, config.seed)))
+        logger.info(str(load_splits(config.data, config.seed)))
     for model in dict.fromkeys(_models(config, for_gpu, with_teacher)):
         identity = model.identity
         if not Path(model.location).is_dir():
@@ -27,6 +28,7 @@ def prefetch(config: Config, *, for_gpu: bool, with_teacher: bool) -> Iterator[s
 
 def _models(config: Config, for_gpu: bool, with_teacher: bool) -> Iterator[Pretrained]:
     """A served judge's too, since `serve judge` needs its weights and the trainer its tokenizer."""
+    hardware = (lambda: Hardware("cuda", "bfloat16")) if for_gpu else config.hardware
     evaluator = None if config.evaluator.url else config.evaluator
     for named in (config.policy, config.reward_model, config.second_judge, evaluator):
         if named and named.model:
@@ -34,9 +36,9 @@ def _models(config: Config, for_gpu: bool, with_teacher: bool) -> Iterator[Pretr
     if config.rm.enabled and config.rm.base and not config.reward_model.model:
         yield Pretrained(config.rm.base)
     if config.judge.model or not config.judge.url:
-        yield local_source(config, for_gpu)
+        yield local_source(config.judge, hardware)
     if with_teacher:
-        yield local_teacher(config, for_gpu)
+        yield local_teacher(config.teacher, hardware)
         if config.extract.embedder:
             yield Pretrained(config.extract.embedder)
 

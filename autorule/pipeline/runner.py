@@ -4,27 +4,15 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Protocol
 
 from autorule.core.config import Config
 from autorule.core.errors import UsageError
-from autorule.core.logs import is_main_process, say
+from autorule.core.logs import is_main_process, logger
 from autorule.core.models import hide_brief_progress_bars, release_memory
 from autorule.core.run import Recipe, Run, StageFolder
 from autorule.data import Splits
 from autorule.pipeline.settings import check_split, save_config, save_split
-
-
-class Stage(Protocol):
-    """Building one checks its settings and loads no weights."""
-
-    def recipe(self) -> Recipe:
-        """Called once the stages before it have finished."""
-        ...
-
-    def execute(self) -> dict[str, int]:
-        """Do the work; return counts of rows, drops and failures."""
-        ...
+from autorule.pipeline.stages import TRAINING, Stage
 
 
 @dataclass(frozen=True)
@@ -62,12 +50,15 @@ class Runner:
         is_needed = self._is_needed(name, folder, recipe, config)
         _wait_for_all_ranks()  # Every rank must decide before the first one writes.
         if not is_needed:
-            say(f"{title}: already finished.")
+            logger.info(f"{title}: already finished.")
             return
-        say(f"\n{title}")
+        logger.info(f"\n{title}")
         remember()
         folder.start(recipe)
-        folder.finish(recipe, stage.execute())
+        # Training is shared among ranks, and extraction refuses to be.
+        if is_main_process() or name in ("extract", *TRAINING):
+            counts = stage.execute()._asdict()
+            folder.finish(recipe, {key: n for key, n in counts.items() if n is not None})
         _wait_for_all_ranks()
 
     def _is_needed(self, name: str, folder: StageFolder, recipe: Recipe, config: Config) -> bool:

@@ -14,16 +14,42 @@ from autorule.core import resources
 from autorule.core.config import MODEL_ROLES, Config, merged, nested, overlay, read_settings
 from autorule.core.errors import UsageError
 from autorule.core.files import read_versioned, write_atomic, write_json
-from autorule.core.logs import is_main_process, warn
+from autorule.core.logs import is_main_process, logger
 from autorule.core.run import FORMAT, STAGES, Run
-from autorule.core.yamls import dump_yaml
+from autorule.core.schema import dump_yaml
 from autorule.data import Splits
-from autorule.data.sources import is_named_source
+from autorule.data.sources import is_named_source, own_data
 from autorule.rules import RuleSet
 
 Values = dict[str, Any]
 
+# The settings that a flag or a keyword argument stands for.
+SHORTHANDS = {
+    "dataset": "data.source",
+    "pairs": "extract.pairs",
+    "teacher": "teacher.model",
+    "teacher_url": "teacher.url",
+    "judge": "judge.model",
+    "judge_url": "judge.url",
+    "policies": "eval.policies",
+    "baseline": "eval.baseline",
+    "prompts": "eval.source",
+    "difficulty": "eval.difficulty",
+    "evaluator": "evaluator.model",
+    "evaluator_url": "evaluator.url",
+    "judge_key": "judge.api_key_env",
+    "policy": "policy.model",
+    "reward_model": "reward_model.model",
+    "max_rules": "select.max_rules",
+    "weights": "select.weights",
+    "refine": "select.refine",
+    "columns": "data.map",
+    "skip_bad_rows": "data.skip_bad_rows",
+    "rules": "rules",
+    "out": "out",
+}
 _HELD_OUT = ("select", "test")
+_SOURCES = ("data.source", "eval.source")
 _TRAINING_DEFAULTS = "grpo.yaml"
 _TRAINING_SECTIONS = ("policy", "reward_model", "evaluator", "sft", "rm", "grpo", "eval")
 _PATH_KEYS = [
@@ -47,6 +73,10 @@ def load_config(
     A command that trains has a `recipe`: the file for a new run, if none is named. Its run is then
     named after the file, unless `out` is set.
     """
+    overrides = {
+        key: own_data(v) if key in _SOURCES and isinstance(v, str) else v
+        for key, v in overrides.items()
+    }
     if file and (source := Run(Path(file).parent)).config == Path(file) and source.exists:
         # A run's own config refers to that run, wherever it has moved.
         values = overlay(_stored(source, stage, overrides), nested(overrides))
@@ -115,9 +145,13 @@ def check_split(run: Run, splits: Splits, config: Config) -> bool:
             + "\nLeave them as they were, or choose another --out. --rules takes this run's rules."
         )
     if not is_own:
-        warn(f"{run.path} was made from {stored.data.source}. Only this command uses other data.")
+        logger.warning(
+            f"{run.path} was made from {stored.data.source}. Only this command uses other data."
+        )
     elif saved:
-        warn(f"the data of {run.path} have changed. No held-out pair has moved into training.")
+        logger.warning(
+            f"the data of {run.path} have changed. No held-out pair has moved into training."
+        )
     return is_own
 
 

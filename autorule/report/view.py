@@ -119,7 +119,8 @@ def _wins(view: RunView) -> str | None:
     name, figures = [*view.evaluation["policies"].items()][-1]
     rate, (low, high) = (figures["versus"][key] for key in ("win_rate", "win_rate_interval"))
     who = "The trained policy" if name == "after" else name
-    baseline = view.evaluation["baseline"].replace("before", "its starting point")
+    baseline = view.evaluation["baseline"]
+    baseline = "its starting point" if baseline == "before" else baseline
     judge = evaluator["name"].partition("@")[0] + (
         f", {evaluator['note']}" if evaluator["note"] else ""
     )

@@ -10,7 +10,7 @@ import numpy as np
 from autorule.core.chat import Response, as_scored
 from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.files import read_versioned, write_json
-from autorule.core.logs import warn
+from autorule.core.logs import logger
 from autorule.data import PreferencePair, Splits
 
 FORMAT = 1
@@ -42,11 +42,15 @@ class Calibration:
     @classmethod
     def fit(cls, model: Scorer, splits: Splits | None, include_thinking: bool) -> "Calibration":
         if splits is None or not splits.has_pairs:
-            warn("there are no pairs to standardise the reward model on; using its raw scores.")
+            logger.warning(
+                "there are no pairs to standardise the reward model on; using its raw scores."
+            )
             return cls()
         pairs = splits.select.pairs
         if len(pairs) < _MIN_PAIRS:
-            warn(f"the select split has {len(pairs)} pairs; standardising on training pairs too.")
+            logger.warning(
+                f"the select split has {len(pairs)} pairs; standardising on training pairs too."
+            )
             pairs += splits.train.first(256).pairs
         chosen, rejected = score_pairs(model, pairs, include_thinking)
         both = np.concatenate([chosen, rejected])
@@ -57,9 +61,6 @@ class Calibration:
             )
         quantiles = np.percentile(chosen, range(101)).tolist()
         return cls(float(both.mean()), float(both.std()), tuple(quantiles))
-
-    def standardise(self, scores: np.ndarray) -> np.ndarray:
-        return (scores - self.mean) / self.std
 
     def chosen_quantile(self, quantile: float) -> float:
         if not self.chosen_quantiles:

@@ -1,4 +1,4 @@
-"""What the reward says of a batch of responses."""
+"""The reward's whole formula. Training, the server, the audit and `score` all call it."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -7,6 +7,47 @@ from typing import Any
 import numpy as np
 
 from autorule.judge import Verdicts
+
+
+@dataclass(frozen=True)
+class Coefficients:
+    alpha: float
+    beta: float
+    max_missing: float  # The share of its verdicts that a reply may lack.
+    mean: float  # Of the reward model's raw scores,
+    std: float  # as is this,
+    floor: float | None  # and this is one of them.
+    free_tokens: int | None  # A longer reply pays the length penalty.
+
+
+def reward(
+    verdicts: Verdicts, raw: np.ndarray | None, tokens: np.ndarray | None, c: Coefficients
+) -> "Scores":
+    """standardised model score + alpha * rule mean * [above the floor] + beta - length penalty
+
+    `raw` is the reward model's score of each reply, and `tokens` its length to the policy. A term
+    whose input is None is left out.
+    """
+    # A missing verdict takes its rule's stored pass rate. With none stored, it is left out.
+    missing = np.isnan(verdicts.passed)
+    rates = [np.nan if rule.pass_rate is None else rule.pass_rate for rule in verdicts.rules]
+    passed = np.where(missing, rates, verdicts.passed)
+    weights = np.array([rule.weight for rule in verdicts.rules]) * ~np.isnan(passed)
+    scorable = (missing.mean(axis=1) <= c.max_missing) & ~missing.all(axis=1)
+    rule_mean = np.nansum(passed * weights, axis=1) / np.where(
+        scorable, weights.sum(axis=1), np.nan
+    )
+
+    standard = above_floor = None
+    if raw is not None:
+        standard = (np.where(np.isfinite(raw), raw, np.nan) - c.mean) / c.std
+        above_floor = None if c.floor is None else raw > c.floor
+
+    counted = rule_mean if above_floor is None else rule_mean * above_floor
+    total = (0 if standard is None else standard) + c.alpha * counted + c.beta
+    if tokens is not None and c.free_tokens:
+        total -= np.maximum(0, tokens / c.free_tokens - 1) / 2
+    return Scores(verdicts, rule_mean, total, standard, above_floor)
 
 
 @dataclass(frozen=True)
@@ -83,20 +124,6 @@ class Scores:
     def _patched(self) -> np.ndarray:
         """Scored, though some of its verdicts are missing."""
         return np.isnan(self.verdicts.passed).any(axis=1) & ~np.isnan(self.reward)
-
-
-def rule_mean(verdicts: Verdicts, max_missing: float) -> np.ndarray:
-    """The weighted mean, or NaN where too many verdicts are missing.
-
-    A missing verdict takes its rule's stored pass rate. With none stored, it is left out.
-    """
-    missing = np.isnan(verdicts.passed)
-    rates = [np.nan if rule.pass_rate is None else rule.pass_rate for rule in verdicts.rules]
-    values = np.where(missing, rates, verdicts.passed)
-    weights = np.array([rule.weight for rule in verdicts.rules]) * ~np.isnan(values)
-    scorable = (missing.mean(axis=1) <= max_missing) & ~missing.all(axis=1)
-    totals = np.nansum(values * weights, axis=1)
-    return np.divide(totals, weights.sum(axis=1), out=np.full(len(values), np.nan), where=scorable)
 
 
 def _or_none(value: float) -> float | None:

@@ -1,26 +1,26 @@
-"""reward = standardised reward-model score + alpha * mean(verdicts) + beta."""
+"""The reward's parts, loaded from a config: rules, a judge and perhaps a reward model."""
 
 import copy
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from autorule.core.chat import Response, as_scored
-from autorule.core.config import Config, RewardConfig
-from autorule.core.errors import AutoRuleError, UsageError
+from autorule.core.config import Config, RewardModelConfig
+from autorule.core.errors import UsageError
 from autorule.core.files import digest
-from autorule.core.logs import warn
+from autorule.core.hardware import Detect
+from autorule.core.logs import logger
 from autorule.core.models import Pretrained
 from autorule.core.run import Recipe, Run
-from autorule.data import load_splits, to_response
-from autorule.judge import RuleJudge, Verdicts, judge_identity, judge_settings, open_judge
-from autorule.pipeline.settings import load_config
+from autorule.data import Splits, load_splits, to_response
+from autorule.judge import Verdicts, judge_identity, judge_settings, load_judge
+from autorule.reward import formula
 from autorule.reward.calibration import Calibration, Scorer
-from autorule.reward.formula import Scores, rule_mean
+from autorule.reward.formula import Scores
 from autorule.rules import Rule, RuleSet
 
 _MAX_DEAD_BATCHES = 3
@@ -41,66 +41,30 @@ class DeadBatches:
         return self._in_a_row if self._in_a_row >= _MAX_DEAD_BATCHES else 0
 
 
-class Reward:
-    """Rules, a judge and perhaps a reward model. An instance is a TRL reward function."""
+class RuleReward:
+    """`observe` asks the models, and `combine` applies the formula."""
 
     def __init__(
-        self,
-        rules: RuleSet,
-        judge: RuleJudge,
-        settings: RewardConfig,
-        model: Scorer | None = None,
-        calibration: Calibration | None = None,
+        self, config: Config, rules: RuleSet | None = None, splits: Splits | None = None
     ) -> None:
+        """`rules` and `splits` stand in for those that the config names."""
         self.__name__ = "autorule"  # TRL names its metrics after this.
-        self.rules, self.judge, self.model = rules, judge, model
+        self.rules = rules or named_rules(config)
+        self.judge = load_judge(config.judge, config.hardware, self.rules.rules)
         self.judge_seconds = 0.0
-        self._settings = settings
-        self._calibration = calibration or Calibration()
-        self._dead_batches = DeadBatches()
-        self._floor = None
-        if model and settings.floor is not None:
-            self._floor = self._calibration.chosen_quantile(settings.floor)
+        _warn_if_fitted_elsewhere(self.rules, config)
+        self.model, scale = _load_reward_model(config, splits)
+        settings = config.reward
+        self._include_thinking = settings.include_thinking
+        floor = None
+        if self.model and settings.floor is not None:
+            floor = scale.chosen_quantile(settings.floor)
+        self._coefficients = formula.Coefficients(
+            settings.alpha, settings.beta, settings.max_missing, scale.mean, scale.std, floor,
+            free_tokens=config.grpo.length_penalty,
+        )  # fmt: skip
 
-    @classmethod
-    def from_config(
-        cls, config: Config | str | Path | None = None, overrides: Mapping[str, Any] | None = None
-    ) -> "Reward":
-        """The reward that a config describes. A run's `config.yaml` gives that run's reward."""
-        if isinstance(config, Config):
-            config = config.with_values(overrides or {})
-        else:
-            config = load_config(config, overrides or {})
-        rules = named_rules(config)
-        judge = open_judge(config, rules.rules)
-        warn_if_fitted_elsewhere(rules, config)
-        return cls(rules, judge, config.reward, *open_reward_model(config))
-
-    def score(self, prompts: Sequence[Any], responses: Sequence[Any]) -> list[dict[str, Any]]:
-        """Rows as `autorule score` prints them. Each item is a string or a list of messages."""
-        return self.evaluate(to_responses(prompts, responses)).rows()
-
-    def __call__(
-        self,
-        prompts: Sequence[Any],
-        completions: Sequence[Any],
-        log_metric: Callable[[str, float], None] | None = None,
-        **_: Any,
-    ) -> list[float | None]:
-        """One combined function: TRL counts a `None` beside a second reward as 0."""
-        responses = to_responses(prompts, completions)
-        scores = self.evaluate(responses)
-        if dead := self._dead_batches.record(self.as_scored(responses), scores):
-            raise AutoRuleError(
-                f"The judge failed on {dead} batches in a row: {scores.failure}\n"
-                "Fix the judge, and run the command again."
-            )
-        if log_metric:
-            for name, value in scores.metrics().items():
-                log_metric(name, value)
-        return scores.rewards()
-
-    def with_rules(self, rules: Sequence[Rule]) -> "Reward":
+    def with_rules(self, rules: Sequence[Rule]) -> Self:
         """The same judge and reward model, for other rules."""
         other = copy.copy(self)
         other.rules = self.rules.model_copy(update={"rules": tuple(rules)})
@@ -110,7 +74,7 @@ class Reward:
         return self.combine(*self.observe(responses))
 
     def as_scored(self, responses: Sequence[Response]) -> list[Response]:
-        return as_scored(responses, self._settings.include_thinking)
+        return as_scored(responses, self._include_thinking)
 
     def observe(self, responses: Sequence[Response]) -> tuple[Verdicts, np.ndarray | None]:
         """The costly part: the verdicts, and the reward model's raw scores."""
@@ -123,15 +87,10 @@ class Reward:
             raw = pool.submit(self.model.score, responses)
             return self._timed_verdicts(responses), raw.result()
 
-    def combine(self, verdicts: Verdicts, raw: np.ndarray | None) -> Scores:
-        mean = rule_mean(verdicts, self._settings.max_missing)
-        alpha, beta = self._settings.alpha, self._settings.beta
-        if raw is None:
-            return Scores(verdicts, mean, alpha * mean + beta, None, None)
-        standard = self._calibration.standardise(np.where(np.isfinite(raw), raw, np.nan))
-        above_floor = None if self._floor is None else raw > self._floor
-        counted = mean if above_floor is None else mean * above_floor
-        return Scores(verdicts, mean, standard + alpha * counted + beta, standard, above_floor)
+    def combine(
+        self, verdicts: Verdicts, raw: np.ndarray | None, tokens: np.ndarray | None = None
+    ) -> Scores:
+        return formula.reward(verdicts, raw, tokens, self._coefficients)
 
     def _timed_verdicts(self, responses: Sequence[Response]) -> Verdicts:
         start = time.perf_counter()
@@ -162,23 +121,24 @@ def reward_model_source(config: Config) -> Pretrained | None:
     return None
 
 
-def load_scorer(source: Pretrained, config: Config) -> Scorer:
+def load_scorer(source: Pretrained, settings: RewardModelConfig, hardware: Detect) -> Scorer:
     from autorule.reward.model import RewardModel, ServedRewardModel
 
-    if config.reward_model.url:
-        return ServedRewardModel(source, config.reward_model)
-    return RewardModel(source, config.reward_model, config.hardware())
+    if settings.url:
+        return ServedRewardModel(source, settings)
+    return RewardModel(source, settings, hardware())
 
 
-def open_reward_model(config: Config) -> tuple[Scorer | None, Calibration | None]:
+def _load_reward_model(config: Config, splits: Splits | None) -> tuple[Scorer | None, Calibration]:
     if not (source := reward_model_source(config)):
-        return None, None
-    model = load_scorer(source, config)
+        return None, Calibration()
+    model = load_scorer(source, config.reward_model, config.hardware)
     if config.out and (run := Run(config.out)).stage("rm").finished:
         measured = run.stage("rm").record()["models"].get("reward_model")
         if not config.reward_model.model or measured == source.identity:
             return model, Calibration.load(run.calibration)
-    splits = load_splits(config.data, config.seed) if config.data.source else None
+    if not splits and config.data.source:
+        splits = load_splits(config.data, config.seed)
     return model, Calibration.fit(model, splits, config.reward.include_thinking)
 
 
@@ -195,19 +155,23 @@ def reward_recipe(config: Config) -> Recipe:
     settings: dict[str, Any] = {"reward": config.reward.changed()}
     models = {}
     if rules.needs_judge:
-        settings["judge"], models["judge"] = judge_settings(config), judge_identity(config)
+        settings["judge"], models["judge"] = (
+            judge_settings(config.judge),
+            judge_identity(config.judge, config.hardware),
+        )
     if source := reward_model_source(config):
         settings["reward_model"] = reward_model_settings(config)
         models["reward_model"] = source.identity
     return Recipe(settings, {"rules": rules.hash}, models, config.seed)
 
 
-def warn_if_fitted_elsewhere(rules: RuleSet, config: Config) -> None:
+def _warn_if_fitted_elsewhere(rules: RuleSet, config: Config) -> None:
     fitted = rules.selection
     if not (fitted and fitted.judge and rules.needs_judge):
         return
+    name = config.rules or rules.name
     fix = "Its thresholds and weights may not suit; run `autorule select` on its parent again."
-    if (judge := judge_identity(config)) != fitted.judge:
-        warn(f"{config.rules} was fitted with the judge {fitted.judge}, not {judge}. {fix}")
-    elif digest(judge_settings(config)) != fitted.judge_settings:
-        warn(f"{config.rules} was fitted with other judge settings or prompts. {fix}")
+    if (judge := judge_identity(config.judge, config.hardware)) != fitted.judge:
+        logger.warning(f"{name} was fitted with the judge {fitted.judge}, not {judge}. {fix}")
+    elif digest(judge_settings(config.judge)) != fitted.judge_settings:
+        logger.warning(f"{name} was fitted with other judge settings or prompts. {fix}")

@@ -1,21 +1,5 @@
 """Rule sets: their files and versions, their exact checks, and the differences between two."""
 
-from autorule.rules.ruleset import (
-    DEFAULT_THRESHOLD,
-    DroppedRule,
-    Provenance,
-    Rule,
-    RuleSet,
-    SelectionRecord,
-    rule_id,
-)
+from autorule.rules.ruleset import Rule, RuleSet
 
-__all__ = [
-    "DEFAULT_THRESHOLD",
-    "DroppedRule",
-    "Provenance",
-    "Rule",
-    "RuleSet",
-    "SelectionRecord",
-    "rule_id",
-]
+__all__ = ["Rule", "RuleSet"]

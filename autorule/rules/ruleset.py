@@ -11,8 +11,8 @@ from pydantic import Field, PositiveFloat, PositiveInt, StringConstraints, model
 from autorule.core import resources
 from autorule.core.errors import UsageError
 from autorule.core.files import check_format, digest, parse_json, read_text, safe_name, write_atomic
-from autorule.core.schema import Schema
-from autorule.core.yamls import dump_yaml, parse_yaml
+from autorule.core.notebook import html_table
+from autorule.core.schema import Schema, dump_yaml, parse_yaml
 from autorule.rules.checks import Check
 
 FORMAT = 1
@@ -155,6 +155,11 @@ class RuleSet(Schema):
                 raise UsageError(f"{path} holds over {MAX_RULES:,} rules, the limit. Prune it.")
             values["rules"] = [LIST_MARKER.sub("", r) if isinstance(r, str) else r for r in listed]
         return cls.parse({"name": path.stem, **values}, str(path))
+
+    def _repr_html_(self) -> str:
+        rows = [[r.text, len(r.pairs) or None, r.weight, r.threshold, r.id] for r in self.rules]
+        header = ["Rule", "Pairs", "Weight", "Threshold", "Id"]
+        return html_table(f"{self.name}, version {self.version}, hash {self.hash}", header, rows)
 
     def save(self, path: str | Path) -> None:
         header = self.model_dump(include={"format", "name", "version", "parent"})

@@ -6,10 +6,11 @@ from typing import Any
 
 import peft
 
-from autorule.core.config import Config, TrainingConfig
+from autorule.core.config import TrainingConfig
 from autorule.core.errors import UsageError, first_line
+from autorule.core.hardware import Detect, Hardware
 from autorule.core.logs import process_count
-from autorule.core.run import Run
+from autorule.core.run import StageFolder
 from autorule.core.schema import suggestion
 
 _SET_ELSEWHERE = {
@@ -25,24 +26,24 @@ _DEFAULT_MICRO_BATCH = 8
 
 
 def trainer_arguments(
-    kind: Any, stage: str, config: Config, run: Run, processes: int = 0, **defaults: Any
-) -> Any:
+    kind: Any, settings: TrainingConfig, folder: StageFolder, hardware: Hardware, seed: int,
+    processes: int = 0, **defaults: Any,
+) -> Any:  # fmt: skip
     """An instance of `kind`, fitted to the hardware. Building it checks the user's keys.
 
     With `processes`, it is for planning only: one process stands in for that many.
     """
-    chosen = getattr(config, stage).trainer
+    stage, chosen = folder.path.name, settings.trainer
     fields = {field.name: field for field in dataclasses.fields(kind) if field.init}
     for key, value in chosen.items():
         _check(f"{stage}.trainer", key, value, fields)
 
-    hardware = config.hardware()
     on_gpu = hardware.device == "cuda"
     # transformers 5.23 renamed this option.
     renamed = "activation_checkpointing" in fields and "gradient_checkpointing" not in chosen
     fitted: dict[str, Any] = {
-        "output_dir": str(run.stage(stage).checkpoints),
-        "seed": config.seed,
+        "output_dir": str(folder.checkpoints),
+        "seed": seed,
         "use_cpu": hardware.device == "cpu",
         "bf16": hardware.dtype == "bfloat16" and not chosen.get("fp16"),
         "activation_checkpointing" if renamed else "gradient_checkpointing": on_gpu,
@@ -55,7 +56,7 @@ def trainer_arguments(
     if not on_gpu:
         fitted["pad_to_multiple_of"] = None  # TRL pads to 128 tokens, which only helps a GPU.
     values = {**fitted, **defaults, **chosen}
-    values |= _per_rank_batch(stage, getattr(config, stage), processes or process_count())
+    values |= _per_rank_batch(stage, settings, processes or process_count())
     if processes:
         values["per_device_train_batch_size"] *= processes // process_count()
     if values["save_total_limit"] == 1:  # The trainer deletes the old one before the new is whole.
@@ -125,9 +126,9 @@ def lora_config(settings: TrainingConfig, task_type: str, **options: Any) -> Any
     )
 
 
-def weights_dtype(settings: TrainingConfig, config: Config) -> str:
+def weights_dtype(settings: TrainingConfig, hardware: Detect) -> str:
     """Weights that train stay in fp32: bf16 would round a 5e-7 step away. Frozen ones need not."""
-    return config.hardware().dtype if settings.lora else "float32"
+    return hardware().dtype if settings.lora else "float32"
 
 
 def outcome_settings(settings: TrainingConfig) -> dict[str, Any]:

@@ -10,21 +10,21 @@ from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
 from autorule.core.chat import ChatEncoder
-from autorule.core.config import Config
+from autorule.core.config import Config, JudgeConfig
 from autorule.core.errors import UsageError
-from autorule.core.logs import is_main_process, say, warn
+from autorule.core.logs import is_main_process, logger
 from autorule.core.models import Pretrained
 from autorule.core.run import Recipe, Run
 from autorule.data import Splits
 from autorule.data.pairs import Prompt
-from autorule.judge import judge_identity, judge_settings, open_judge
-from autorule.judge.planning import expected_tokens
-from autorule.reward import Reward, reward_model_source, reward_recipe
+from autorule.judge import judge_identity, judge_settings, load_judge
+from autorule.judge.loading import expected_tokens
+from autorule.reward import RuleReward, reward_model_source, reward_recipe
 from autorule.rules import RuleSet
 from autorule.training import arguments, validation
 from autorule.training.checkpoints import Checkpoints
 from autorule.training.hacking import Watcher
-from autorule.training.loop import fit
+from autorule.training.loop import Work, fit
 from autorule.training.reward import TrainingReward
 from autorule.training.sft import install_template
 
@@ -42,18 +42,14 @@ class Grpo:
                 "`vllm` extra, or use --set grpo.rollouts=transformers."
             )
         self._arguments = arguments.trainer_arguments(
-            GRPOConfig,
-            "grpo",
-            config,
-            run,
-            processes,
+            GRPOConfig, config.grpo, run.stage("grpo"), config.hardware(), config.seed, processes,
             model_init_kwargs={
-                "dtype": arguments.weights_dtype(settings, config),
+                "dtype": arguments.weights_dtype(settings, config.hardware),
                 "device_map": None,
             },
             **_rollout_settings(config),
             **validation.trainer_settings(settings.monitor),
-        )
+        )  # fmt: skip
 
     def recipe(self) -> Recipe:
         config = self._config
@@ -61,13 +57,13 @@ class Grpo:
         models = {"policy": self._policy().identity}
         if second := self._second_judge():
             settings["second_judge"] = judge_settings(second)
-            models["second_judge"] = judge_identity(second)
+            models["second_judge"] = judge_identity(second, self._config.hardware)
         inputs = {"prompts": self._splits.train.hash}
         if reward_model_source(config):
             inputs["rm"] = self._run.stage("rm").record()["hash"]
         return reward_recipe(config).extended(settings, inputs, models)
 
-    def plan(self) -> dict[str, int]:
+    def plan(self) -> Work:
         config, args, tokenizer = self._config, self._arguments, self._policy().tokenizer()
         if not tokenizer.chat_template and config.sft.enabled:
             install_template(tokenizer)
@@ -80,21 +76,20 @@ class Grpo:
         replies = math.ceil(steps / steps_a_rollout) * rollout
         prompt = np.mean([len(encoder.encode(each, for_reply=True)) for each in prompts[:1000]])
         rules = RuleSet.load(str(config.rules))
-        tokens = expected_tokens(config, rules, encoder, int(prompt), args.max_completion_length)
-        return {
-            "steps": steps,
-            "rows": len(prompts),
-            "dropped": len(self._splits.train.prompts) - len(prompts),
-            "replies": replies,
-            "judge_tokens": replies * tokens,
-        }
+        tokens = expected_tokens(
+            config.judge, config.hardware, rules, encoder, int(prompt), args.max_completion_length
+        )
+        dropped = len(self._splits.train.prompts) - len(prompts)
+        return Work(
+            steps, len(prompts), dropped=dropped, responses=replies, judge_tokens=replies * tokens
+        )
 
-    def execute(self) -> dict[str, int]:
+    def execute(self) -> Work:
         config, policy = self._config, self._policy()
         tokenizer = policy.tokenizer()
         tokenizer.padding_side = "left"
         prompts = self._training_prompts(tokenizer)
-        reward = Reward.from_config(config)
+        reward = RuleReward(config)
         self._announce(policy, reward)
         if is_main_process():
             reward.rules.save(self._run.pinned_rules)
@@ -108,7 +103,7 @@ class Grpo:
         trainer = GRPOTrainer(
             model=policy.location,
             reward_funcs=TrainingReward(
-                reward, config.grpo, checkpoints, sampler, ChatEncoder(tokenizer)
+                reward, config.grpo.outage_seconds, checkpoints, sampler, ChatEncoder(tokenizer)
             ),
             args=self._arguments,
             train_dataset=_dataset(prompts, tokenizer),
@@ -121,32 +116,31 @@ class Grpo:
 
         counts = checkpoints.counts
         if counts["unscored"] or counts["patched"]:
-            warn(
+            logger.warning(
                 f"of {counts['responses']} replies, {counts['unscored']} could not be scored and "
                 f"were left out, and {counts['patched']} were scored with a few verdicts missing."
             )
         if config.grpo.monitor.keep_best and trainer.state.best_model_checkpoint:
-            say(f"Kept the weights of step {trainer.state.best_global_step}, which sampled best.")
+            logger.info(
+                f"Kept the weights of step {trainer.state.best_global_step}, which sampled best."
+            )
         dropped = len(self._splits.train.prompts) - len(prompts)
-        return {"prompts": len(prompts), "dropped": dropped, **counts}
+        return Work(prompts=len(prompts), dropped=dropped, **counts)
 
     def _policy(self) -> Pretrained:
         return Pretrained.named(self._run.starting_policy(self._config), "policy")
 
-    def _second_judge(self) -> Config | None:
-        config = self._config
-        if not (config.second_judge and config.grpo.monitor.every):
-            return None
-        return config.model_copy(update={"judge": config.second_judge})
+    def _second_judge(self) -> JudgeConfig | None:
+        return self._config.second_judge if self._config.grpo.monitor.every else None
 
-    def _sampler(self, reward: Reward, tokenizer: Any) -> tuple[validation.Sampler | None, Any]:
+    def _sampler(self, reward: RuleReward, tokenizer: Any) -> tuple[validation.Sampler | None, Any]:
         monitor = self._config.grpo.monitor
         if not monitor.every:
             return None, None
         if second := self._second_judge():  # The thresholds were fitted to the first.
             unfitted = {"threshold": None, "pass_rate": None}
             reward = reward.with_rules([r.model_copy(update=unfitted) for r in reward.rules.rules])
-            reward.judge = open_judge(second, reward.rules.rules)
+            reward.judge = load_judge(second, self._config.hardware, reward.rules.rules)
         prompts = self._fitting(self._splits.select.prompts, tokenizer)[: monitor.prompts]
         if not prompts:
             raise UsageError("No select prompt fits grpo.max_prompt_tokens. Raise it.")
@@ -172,18 +166,19 @@ class Grpo:
                 f"{limit} tokens. Raise grpo.max_prompt_tokens, add data, or use a smaller batch."
             )
         dropped = len(prompts) - len(kept)
-        say(f"Training on {len(kept)} prompts. At {limit} tokens, {dropped} dropped.")
+        logger.info(f"Training on {len(kept)} prompts. At {limit} tokens, {dropped} dropped.")
         return kept
 
-    def _announce(self, policy: Pretrained, reward: Reward) -> None:
+    def _announce(self, policy: Pretrained, reward: RuleReward) -> None:
         config, rules = self._config, reward.rules
         source = reward_model_source(config)
-        say(f"Policy: {policy.name}")
-        say(f"Reward model: {source.name if source else 'none, so the rules alone count'}")
-        say(f"Judge: {judge_identity(config) if rules.needs_judge else 'none is needed'}")
-        say(f"Rules: {config.rules} ({len(rules.rules)} rules, hash {rules.hash})")
+        logger.info(f"Policy: {policy.name}")
+        logger.info(f"Reward model: {source.name if source else 'none, so the rules alone count'}")
+        judge = rules.needs_judge and judge_identity(config.judge, config.hardware)
+        logger.info(f"Judge: {judge or 'none is needed'}")
+        logger.info(f"Rules: {config.rules} ({len(rules.rules)} rules, hash {rules.hash})")
         if config.reward.floor is not None and source is None:
-            warn("reward.floor has no effect without a reward model.")
+            logger.warning("reward.floor has no effect without a reward model.")
 
 
 def _dataset(prompts: Sequence[Prompt], tokenizer: Any) -> Any:

@@ -13,9 +13,10 @@ from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
 from autorule.core.chat import Response
+from autorule.core.config import SATURATED
 from autorule.core.files import append_jsonl, digest, recover_jsonl, write_jsonl
-from autorule.core.logs import warn
-from autorule.reward import Reward
+from autorule.core.logs import logger
+from autorule.reward import RuleReward
 from autorule.rules import RuleSet
 
 Row = dict[str, Any]
@@ -118,7 +119,7 @@ def _other_troubles(trend: "_Trend", rules: RuleSet) -> Iterator[tuple[str, str]
         fix = "Raise num_generations or the temperature, or add harder rules."
         yield "no_signal", f"{flat:.0%} of groups have no signal: their replies all tie. {fix}"
     for rule in rules.rules:
-        if (rate := trend.now(f"rules/{rule.id}")) >= 0.97:
+        if (rate := trend.now(f"rules/{rule.id}")) >= SATURATED:
             yield f"saturated/{rule.id}", f'A rule has saturated, at {rate:.0%}: "{rule.text}"'
 
 
@@ -155,7 +156,7 @@ def _values(rows: Sequence[Row], name: str) -> list[float]:
 
 
 class Watcher(TrainerCallback):
-    def __init__(self, reward: Reward, warnings: Path) -> None:
+    def __init__(self, reward: RuleReward, warnings: Path) -> None:
         self._reward, self._file = reward, warnings
         self._seconds = self._judging = 0.0
 
@@ -182,6 +183,6 @@ class Watcher(TrainerCallback):
             for kind, message in findings(state.log_history, self._reward.rules).items():
                 if kind not in self._warned:
                     self._warned.add(kind)
-                    warn(f"at step {state.global_step}: {message}")
+                    logger.warning(f"at step {state.global_step}: {message}")
                     row = {"step": state.global_step, "kind": kind, "message": message}
                     append_jsonl(self._file, row)

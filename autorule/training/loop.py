@@ -4,20 +4,35 @@ import math
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import peft
 from accelerate.utils import is_peft_model
-from tqdm import tqdm
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 from transformers.integrations import get_reporting_integration_callbacks
 
 from autorule.core.errors import AutoRuleError
 from autorule.core.files import append_jsonl, recover_jsonl, write_jsonl
-from autorule.core.logs import say
+from autorule.core.logs import logger, progress_bar
 from autorule.core.models import outside_sharding
 from autorule.core.run import StageFolder
 from autorule.training.checkpoints import Checkpoints
+
+
+class Work(NamedTuple):
+    """What a training stage will do, or has done. A count that does not apply is None."""
+
+    steps: int | None = None
+    rows: int | None = None
+    prompts: int | None = None
+    cut: int | None = None
+    dropped: int | None = None
+    responses: int | None = None
+    judge_tokens: int | None = None
+    unscored: int | None = None
+    patched: int | None = None  # Scored, with a few verdicts missing.
+    missing_verdicts: int | None = None
+    shortened_for_judge: int | None = None
 
 
 class _Reporter(TrainerCallback):
@@ -30,9 +45,7 @@ class _Reporter(TrainerCallback):
         log = self._folder.metrics_log
         # Steps after the checkpoint that a run resumes from are about to be taken again.
         write_jsonl(log, [row for row in recover_jsonl(log) if row["step"] <= state.global_step])
-        self._bar = tqdm(
-            desc=self._folder.path.name, total=state.max_steps, initial=state.global_step
-        )
+        self._bar = progress_bar(self._folder.path.name, state.max_steps, initial=state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._bar.update(state.global_step - self._bar.n)
@@ -63,16 +76,16 @@ def fit(
     checkpoints = checkpoints or Checkpoints(folder)
     trainer.add_callback(checkpoints)
     # Loggers go last, so that they get what our callbacks add to the log.
-    for logger in get_reporting_integration_callbacks(trainer.args.report_to):
-        trainer.add_callback(trainer.pop_callback(logger))
+    for reporter in get_reporting_integration_callbacks(trainer.args.report_to):
+        trainer.add_callback(trainer.pop_callback(reporter))
     trainer.remove_callback(PrinterCallback)
     trainer.remove_callback(ProgressCallback)
     if trainer.is_world_process_zero():
         trainer.add_callback(_Reporter(folder, headline))
     precision = "bfloat16" if trainer.args.bf16 else "float16" if trainer.args.fp16 else "float32"
-    say(f"Device: {trainer.args.world_size} x {trainer.args.device.type}, in {precision}.")
+    logger.info(f"Device: {trainer.args.world_size} x {trainer.args.device.type}, in {precision}.")
     if checkpoint := checkpoints.resume_from:
-        say(f"Resuming from {checkpoint}.")
+        logger.info(f"Resuming from {checkpoint}.")
     with checkpoints.catching_sigterm():
         trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
     trainer.accelerator.wait_for_everyone()

@@ -11,11 +11,10 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 
 from autorule.core.chat import ChatEncoder, Response
-from autorule.core.config import GrpoConfig
 from autorule.core.errors import AutoRuleError
-from autorule.core.logs import say
+from autorule.core.logs import logger
 from autorule.judge import Verdicts
-from autorule.reward import Reward, Scores
+from autorule.reward import RuleReward, Scores
 from autorule.reward.reward import DeadBatches, to_responses
 from autorule.training import hacking
 from autorule.training.checkpoints import Checkpoints
@@ -35,6 +34,7 @@ class _Slice:
     """One rank's share of a rollout."""
 
     responses: Sequence[Response]
+    tokens: Sequence[int]
     observed: tuple[Verdicts, np.ndarray | None] | None
     problem: str | None = None
     is_hopeless: bool = False  # Waiting cannot help, as with a refused key.
@@ -43,15 +43,15 @@ class _Slice:
 class TrainingReward:
     def __init__(
         self,
-        reward: Reward,
-        settings: GrpoConfig,
+        reward: RuleReward,
+        outage_seconds: float,
         checkpoints: Checkpoints,
         sampler: Sampler | None,
         encoder: ChatEncoder,
     ) -> None:
         self._encoder = encoder
         self.__name__ = reward.__name__
-        self._reward, self._settings = reward, settings
+        self._reward, self._outage_seconds = reward, outage_seconds
         self._checkpoints, self._sampler = checkpoints, sampler
         self._dead_batches = DeadBatches()
 
@@ -68,7 +68,9 @@ class TrainingReward:
         responses = list(map(self._encoder.with_think_tags, responses, completion_ids))
         if sample is not None and self._sampler:
             return self._sampler.score(sample, responses)
-        if self._checkpoints.is_undoing or not (slices := self._patiently(responses)):
+        if self._checkpoints.is_undoing or not (
+            slices := self._patiently(responses, [*map(len, completion_ids)])
+        ):
             return [None] * len(responses)
 
         everyones = self._reward.as_scored([r for each in slices for r in each.responses])
@@ -84,17 +86,11 @@ class TrainingReward:
         ).items():
             log_metric(name, value)
         start = sum(len(each.responses) for each in slices[: PartialState().process_index])
-        own = zip(scores.rewards()[start:], completion_ids, strict=False)
-        return [None if value is None else value - self._penalty(len(ids)) for value, ids in own]
+        return scores.rewards()[start : start + len(responses)]
 
-    def _penalty(self, tokens: int) -> float:
-        """The paper's baseline against long replies."""
-        free = self._settings.length_penalty
-        return max(0, 0.5 * tokens / free - 0.5) if free else 0
-
-    def _patiently(self, responses: Sequence[Response]) -> list[_Slice] | None:
+    def _patiently(self, responses: Sequence[Response], tokens: list[int]) -> list[_Slice] | None:
         """Every rank's slice, or None on every rank. Ranks meet after each try, so none hangs."""
-        patience, own = self._settings.outage_seconds, self._observe(responses)
+        patience, own = self._outage_seconds, self._observe(responses, tokens)
         start, pause = time.monotonic(), 1
         while True:
             has_waited = time.monotonic() - start >= patience
@@ -102,7 +98,7 @@ class TrainingReward:
             slices, waited, terminated = zip(*reports, strict=True)
             if not (problems := [each.problem for each in slices if each.problem]):
                 if pause > 1:
-                    say("Scoring works again.")
+                    logger.info("Scoring works again.")
                 return list(slices)
             if any(each.is_hopeless for each in slices):
                 failure = next(str(each.problem) for each in slices if each.is_hopeless)
@@ -112,27 +108,27 @@ class TrainingReward:
                 failure = f"Scoring has been down for {patience:g} seconds: {problems[0]}"
             else:
                 if pause == 1:
-                    say(
+                    logger.info(
                         f"Scoring is down on {len(problems)} of {len(slices)} ranks: "
                         f"{problems[0]}\n"
                         f"All ranks wait up to {patience:g} seconds (grpo.outage_seconds)."
                     )
                 time.sleep(min(pause, _LONGEST_PAUSE_SECONDS, patience))
-                own, pause = self._observe(responses) if own.problem else own, pause * 2
+                own, pause = self._observe(responses, tokens) if own.problem else own, pause * 2
                 continue
             self._checkpoints.abandon_step(failure)
             return None
 
-    def _observe(self, responses: Sequence[Response]) -> _Slice:
+    def _observe(self, responses: Sequence[Response], tokens: list[int]) -> _Slice:
         reward = self._reward
         try:
             observed = reward.observe(responses)
             scores = reward.combine(*observed)
             if not scores.failure or self._answers_a_probe():
-                return _Slice(responses, observed)
-            return _Slice(responses, None, scores.failure)
+                return _Slice(responses, tokens, observed)
+            return _Slice(responses, tokens, None, scores.failure)
         except AutoRuleError as error:
-            return _Slice(responses, None, str(error), is_hopeless=True)
+            return _Slice(responses, tokens, None, str(error), is_hopeless=True)
 
     def _answers_a_probe(self) -> bool:
         """Tells an outage from replies that fail for reasons of their own. No cache holds this."""
@@ -142,4 +138,7 @@ class TrainingReward:
     def _combined(self, slices: Sequence[_Slice]) -> Scores:
         verdicts, raw = zip(*(each.observed for each in slices if each.observed), strict=True)
         stacked = Verdicts.stacked(self._reward.rules.rules, verdicts)
-        return self._reward.combine(stacked, None if raw[0] is None else np.concatenate(raw))
+        tokens = np.concatenate([each.tokens for each in slices])
+        return self._reward.combine(
+            stacked, None if raw[0] is None else np.concatenate(raw), tokens
+        )

@@ -13,8 +13,8 @@ from autorule.core import stats
 from autorule.core.chat import as_scored
 from autorule.core.config import Config
 from autorule.core.errors import AutoRuleError, UsageError
-from autorule.core.files import write_json
-from autorule.core.logs import is_main_process, say
+from autorule.core.files import digest, write_json
+from autorule.core.logs import is_main_process, logger
 from autorule.core.models import Pretrained, release_memory
 from autorule.core.run import FORMAT, Recipe, Run
 from autorule.data import Splits
@@ -22,7 +22,7 @@ from autorule.reward.calibration import Calibration, score_pairs
 from autorule.reward.model import RewardEncoder, collate, require_reward_model
 from autorule.reward.reward import load_scorer, reward_model_settings
 from autorule.training import arguments
-from autorule.training.loop import fit
+from autorule.training.loop import Work, fit
 
 _SIDES = ("chosen", "rejected")
 
@@ -43,8 +43,10 @@ class RewardModelling:
             )
         self._base().config()
         self._arguments = arguments.trainer_arguments(
-            RewardConfig, "rm", config, run, processes, max_length=None, remove_unused_columns=False
-        )
+            RewardConfig, config.rm, run.stage("rm"), config.hardware(), config.seed, processes,
+            max_length=None,
+            remove_unused_columns=False,
+        )  # fmt: skip
 
     def recipe(self) -> Recipe:
         config, splits = self._config, self._splits
@@ -59,14 +61,14 @@ class RewardModelling:
         settings["rm"] = arguments.outcome_settings(config.rm)
         return Recipe(settings, inputs, {"base": self._base().identity}, config.seed)
 
-    def plan(self) -> dict[str, int]:
+    def plan(self) -> Work:
         if self._ready:
-            return {"steps": 0}
+            return Work(steps=0)
         rows, counts = self._rows(self._base().tokenizer())
-        return {"steps": arguments.steps_for(self._arguments, len(rows)), **counts}
+        return counts._replace(steps=arguments.steps_for(self._arguments, len(rows)))
 
-    def execute(self) -> dict[str, int]:
-        counts = {} if self._ready else self._train()
+    def execute(self) -> Work:
+        counts = Work() if self._ready else self._train()
         release_memory()
         if is_main_process():
             self._measure(self._ready or Pretrained(str(self._folder.model)))
@@ -77,7 +79,7 @@ class RewardModelling:
             return Pretrained(self._config.rm.base)
         return Pretrained.named(self._run.starting_policy(self._config), "policy")
 
-    def _rows(self, tokenizer: Any) -> tuple[list[dict[str, Any]], dict[str, int]]:
+    def _rows(self, tokenizer: Any) -> tuple[list[dict[str, Any]], Work]:
         limit = self._config.reward_model.max_tokens
         encoder = RewardEncoder(tokenizer, self._base().config(), limit)
         rows, cut = [], 0
@@ -89,10 +91,10 @@ class RewardModelling:
             # The two id columns tell TRL that the rows are already tokenized.
             ids = {"chosen_ids": chosen["input_ids"], "rejected_ids": rejected["input_ids"]}
             rows.append({**ids, "chosen": chosen, "rejected": rejected})
-        say(f"Training on {len(rows)} pairs. At {encoder.limit} tokens, {cut} shortened.")
-        return rows, {"rows": len(rows), "cut": cut}
+        logger.info(f"Training on {len(rows)} pairs. At {encoder.limit} tokens, {cut} shortened.")
+        return rows, Work(rows=len(rows), cut=cut)
 
-    def _train(self) -> dict[str, int]:
+    def _train(self) -> Work:
         config, base = self._config, self._base()
         tokenizer = base.tokenizer()
         rows, counts = self._rows(tokenizer)
@@ -102,7 +104,7 @@ class RewardModelling:
             return base.classifier(dtype, num_labels=1, ignore_mismatched_sizes=True)
 
         trainer = RewardTrainer(
-            model=load_base(arguments.weights_dtype(config.rm, config)),
+            model=load_base(arguments.weights_dtype(config.rm, config.hardware)),
             args=self._arguments,
             train_dataset=Dataset.from_list(rows),
             processing_class=tokenizer,
@@ -113,7 +115,7 @@ class RewardModelling:
         return counts
 
     def _measure(self, source: Pretrained) -> None:
-        model = load_scorer(source, self._config)
+        model = load_scorer(source, self._config.reward_model, self._config.hardware)
         include_thinking = self._config.reward.include_thinking
         Calibration.fit(model, self._splits, include_thinking).save(self._run.calibration)
         accuracy = None
@@ -123,8 +125,9 @@ class RewardModelling:
                 raise AutoRuleError(
                     "The reward model left some replies unscored. Check its server."
                 )
-            accuracy = stats.share(wins.tolist())
-            say(f"The reward model is right on {accuracy} of {accuracy.n} held-out pairs.")
+            _, prompts = np.unique([digest(pair.prompt) for pair in pairs], return_inverse=True)
+            accuracy = stats.over_prompts(wins, prompts)
+            logger.info(f"The reward model is right on {accuracy} of {len(pairs)} held-out pairs.")
         write_json(
             self._folder.metrics, {"format": FORMAT, "accuracy": accuracy and asdict(accuracy)}
         )

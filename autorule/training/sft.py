@@ -11,13 +11,13 @@ from autorule.core.chat import ChatEncoder
 from autorule.core.config import Config
 from autorule.core.errors import UsageError
 from autorule.core.files import read_text
-from autorule.core.logs import say
+from autorule.core.logs import logger
 from autorule.core.models import Pretrained, context_length
 from autorule.core.run import Recipe, Run
 from autorule.data import Splits
 from autorule.llm.branches import shared_prefix_length
 from autorule.training import arguments
-from autorule.training.loop import fit
+from autorule.training.loop import Work, fit
 
 _START_OF_TURN, _END_OF_TURN, _PAD = "<|im_start|>", "<|im_end|>", "<|pad|>"
 
@@ -33,14 +33,10 @@ class Sft:
         self._source = Pretrained.named(config.policy, "policy")
         self._identity = self._source.identity
         self._arguments = arguments.trainer_arguments(
-            SFTConfig,
-            "sft",
-            config,
-            run,
-            processes,
+            SFTConfig, config.sft, run.stage("sft"), config.hardware(), config.seed, processes,
             completion_only_loss=True,
             max_length=config.sft.max_tokens,
-        )
+        )  # fmt: skip
 
     def recipe(self) -> Recipe:
         return Recipe(
@@ -50,16 +46,18 @@ class Sft:
             seed=self._config.seed,
         )
 
-    def plan(self) -> dict[str, int]:
+    def plan(self) -> Work:
         if not (tokenizer := self._source.tokenizer()).chat_template:
             install_template(tokenizer)
         rows, counts = self._rows(tokenizer)
-        return {"steps": arguments.steps_for(self._arguments, len(rows)), **counts}
+        return counts._replace(steps=arguments.steps_for(self._arguments, len(rows)))
 
-    def execute(self) -> dict[str, int]:
+    def execute(self) -> Work:
         config, tokenizer = self._config, self._source.tokenizer()
         if is_base_model := not tokenizer.chat_template:
-            say("The policy has no chat template. Installing one, with end-of-turn and pad tokens.")
+            logger.info(
+                "The policy has no chat template. Installing one, with end-of-turn and pad tokens."
+            )
             install_template(tokenizer)
         rows, counts = self._rows(tokenizer)
 
@@ -70,7 +68,7 @@ class Sft:
                 _adopt_tokens(model, tokenizer)
             return model
 
-        model = load_base(arguments.weights_dtype(config.sft, config))
+        model = load_base(arguments.weights_dtype(config.sft, config.hardware))
         also_trained = _trainable_embeddings(model) if is_base_model else {}
         trainer = SFTTrainer(
             model=model,
@@ -82,7 +80,7 @@ class Sft:
         fit(trainer, self._run.stage("sft"), "loss", load_base)
         return counts
 
-    def _rows(self, tokenizer: Any) -> tuple[list[dict[str, list[int]]], dict[str, int]]:
+    def _rows(self, tokenizer: Any) -> tuple[list[dict[str, list[int]]], Work]:
         encoder = ChatEncoder(tokenizer)
         limit = min(self._config.sft.max_tokens, context_length(self._source.config(), tokenizer))
         rows, dropped, cut = [], 0, 0
@@ -101,8 +99,10 @@ class Sft:
             raise UsageError(
                 f"Every prompt fills the limit of {limit} tokens. Raise sft.max_tokens."
             )
-        say(f"Training on {len(rows)} replies. At {limit} tokens, {cut} cut and {dropped} dropped.")
-        return rows, {"rows": len(rows), "cut": cut, "dropped": dropped}
+        logger.info(
+            f"Training on {len(rows)} replies. At {limit} tokens, {cut} cut and {dropped} dropped."
+        )
+        return rows, Work(rows=len(rows), cut=cut, dropped=dropped)
 
 
 def install_template(tokenizer: Any) -> None:

@@ -13,8 +13,8 @@ from autorule.core.chat import Response
 from autorule.core.config import MonitorConfig
 from autorule.core.errors import AutoRuleError
 from autorule.core.files import write_jsonl
-from autorule.core.logs import say, warn
-from autorule.reward import Reward
+from autorule.core.logs import logger
+from autorule.reward import RuleReward
 
 SCORE = "eval_monitor/score"
 
@@ -31,7 +31,7 @@ def trainer_settings(monitor: MonitorConfig) -> dict[str, Any]:
 
 
 class Sampler(TrainerCallback):
-    def __init__(self, reward: Reward, settings: MonitorConfig, folder: Path) -> None:
+    def __init__(self, reward: RuleReward, settings: MonitorConfig, folder: Path) -> None:
         self._reward, self._settings, self._folder = reward, settings, folder
         self._rows: dict[int, dict[str, Any]] = {}
 
@@ -41,7 +41,7 @@ class Sampler(TrainerCallback):
             scores = self._reward.evaluate(responses)
             rows, rewards = scores.rows(), scores.rewards()
         except AutoRuleError as error:
-            warn(f"a sample could not be scored. {error}")
+            logger.warning(f"a sample could not be scored. {error}")
             rows, rewards = [{"score": None}] * len(responses), [None] * len(responses)
         for number, response, row, reward in zip(numbers, responses, rows, rewards, strict=True):
             text = {"prompt": response.prompt, "response": response.text}
@@ -68,5 +68,7 @@ class Sampler(TrainerCallback):
         scores = [row[SCORE] for row in state.log_history if SCORE in row]
         patience = self._settings.patience
         if patience and scores and len(scores) - 1 - int(np.argmax(scores)) >= patience:
-            say(f"Stopping at step {state.global_step}: {patience} samples did not beat the best.")
+            logger.info(
+                f"Stopping at step {state.global_step}: {patience} samples did not beat the best."
+            )
             control.should_training_stop = control.should_save = True

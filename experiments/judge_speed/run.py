@@ -28,7 +28,7 @@ from autorule.core.chat import ChatEncoder, Response
 from autorule.core.config import Config, DataConfig
 from autorule.core.models import Pretrained, release_memory
 from autorule.data import load_splits
-from autorule.judge import open_judge
+from autorule.judge import load_judge
 from autorule.judge.backends.question import QuestionTokenizer
 from autorule.judge.backends.vllm import counter, prefix_cache_counters
 from autorule.llm import Endpoint
@@ -149,7 +149,8 @@ def ours(**settings: object) -> Arm:
     """Opening the judge runs its start-up check, which also warms it up."""
     # A hesitant verdict costs as much as a sure one, so it must not end the run.
     settings = {"cache": False, "min_label_mass": 0, **settings}
-    judge = open_judge(Config.load(None, {"judge": settings}), RULES)
+    config = Config.load(None, {"judge": settings})
+    judge = load_judge(config.judge, config.hardware, RULES)
 
     def arm(responses: Sequence[Response], rules: Sequence[Rule]) -> None:
         if failures := judge.judge(responses, rules).failures:

@@ -9,12 +9,11 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from autorule import RuleSet
+from autorule import extract_rules
 from autorule.core.config import Config, parse_assignments
 from autorule.core.files import safe_name, write_atomic
 from autorule.extraction.merge import Candidate, merge
 from autorule.extraction.teacher import Teacher
-from autorule.pipeline import jobs
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -35,11 +34,12 @@ def main(arguments: list[str] | None = None) -> None:
     rules = [
         Candidate(rule.text, frozenset([name]))
         for name, config in configs.items()
-        for rule in RuleSet.load(jobs.extract(config)[0]).rules
+        for rule in extract_rules(config.data.source, config=config, out=config.out).rules
     ]
     first = next(iter(configs.values()))
     unlimited = first.extract.model_copy(update={"max_rules": len(rules)})
-    merged = merge(Teacher(first), rules, unlimited, 1, args.out / "merges.jsonl")
+    teacher = Teacher(first.teacher, first.hardware, first.seed, first.extract.max_failed)
+    merged = merge(teacher, rules, unlimited, 1, args.out / "merges.jsonl")
 
     found_in = {rule.text: " and ".join(sorted(rule.pairs)) for rule in merged}
     rows = sorted((where, text.replace("|", r"\|")) for text, where in found_in.items())

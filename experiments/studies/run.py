@@ -17,7 +17,7 @@ from autorule import cli
 from autorule.core.config import Config, parse_assignments
 from autorule.core.files import read_text, write_atomic, write_jsonl
 from autorule.core.run import Run
-from autorule.core.yamls import dump_yaml, parse_yaml
+from autorule.core.schema import dump_yaml, parse_yaml
 
 HERE = Path(__file__).parent
 PLAN = parse_yaml(read_text(HERE / "arms.yaml").replace("{here}", str(HERE)), "arms.yaml")

@@ -17,7 +17,7 @@ from conftest import REPOSITORY, free_port
 from autorule import Reward, RuleSet
 from autorule.core.chat import Response
 from autorule.core.config import Config
-from autorule.judge import open_judge
+from autorule.judge import load_judge
 
 pytestmark = pytest.mark.vllm
 
@@ -73,7 +73,9 @@ def is_up(port):
 def judge(**settings):
     settings |= {"cache": False, "max_tokens": 768}
     config = Config.load(None, {"device": "cpu", "dtype": "float32", "judge": settings})
-    return open_judge(config, RULES).judge([Response(PROMPT, text) for text in REPLIES], RULES)
+    return load_judge(config.judge, config.hardware, RULES).judge(
+        [Response(PROMPT, text) for text in REPLIES], RULES
+    )
 
 
 def test_vllm_agrees_with_the_in_process_judge():

@@ -22,6 +22,8 @@ _BATCH_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 16384}
 
 
 class CausalJudge:
+    cache_name = "CausalJudge"
+
     def __init__(self, model: Any, tokenizer: Any, config: JudgeConfig) -> None:
         self._model, self._config = model, config
         context = context_length(model.config, tokenizer)

@@ -23,6 +23,8 @@ _LIMIT = re.compile(r"max_?\w*tokens", re.IGNORECASE)
 
 
 class ChatJudge:
+    cache_name = "ChatJudge"
+
     def __init__(self, endpoint: Endpoint, config: JudgeConfig) -> None:
         self._endpoint, self._config = endpoint, config
         self._question = Question(config)

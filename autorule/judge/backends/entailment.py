@@ -3,8 +3,11 @@
 It reads the reply alone, so it cannot judge a rule about how the reply fits the question.
 """
 
-from collections.abc import Sequence
-from typing import Any
+import copy
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,7 +18,6 @@ from autorule.core.errors import UsageError
 from autorule.core.hardware import Hardware
 from autorule.core.models import Pretrained, by_length, context_length, load_for_inference
 from autorule.core.prompts import Prompt
-from autorule.judge.backends.workers import Workers
 from autorule.judge.verdicts import Cell, Verdicts
 from autorule.rules import Rule
 
@@ -25,6 +27,10 @@ _BATCH_TOKENS = {"cpu": 768, "mps": 8192, "cuda": 32768}
 _LONG_TOKENS = 192
 _MIN_WINDOW = 8
 _SPARE_TOKENS = 8  # A window's edges can tokenize longer once they stand inside the frame.
+Batch = TypeVar("Batch")
+Result = TypeVar("Result")
+
+_MIN_ROWS = 4  # For each worker. With fewer, cores would idle while the last row finishes.
 
 
 def entailment_label(source: Pretrained) -> int:
@@ -38,6 +44,8 @@ def entailment_label(source: Pretrained) -> int:
 
 
 class EntailmentJudge:
+    cache_name = "EntailmentJudge"
+
     def __init__(self, source: Pretrained, config: JudgeConfig, hardware: Hardware) -> None:
         self._entailment = entailment_label(source)
         against = [
@@ -126,3 +134,51 @@ class EntailmentJudge:
             model.set_attn_implementation(attention)
         inputs = self._encoder.tokenizer.pad(rows, return_tensors="pt").to(model.device)
         return model(**inputs, use_cache=False).logits.float().softmax(-1).cpu().numpy()
+
+
+class Workers:
+    """A batch for each core: cores that split one operation wait for each other at its end."""
+
+    def __init__(self, model: Any) -> None:
+        self._models = [model]
+
+    def count(self, rows: int) -> int:
+        """How many should share this much work. Only OpenMP keeps a thread count per thread."""
+        if self._models[0].device.type != "cpu" or not torch.backends.openmp.is_available():
+            return 1
+        cores = torch.get_num_threads()
+        even_splits = (n for n in range(1, cores + 1) if cores % n == 0)
+        return max((n for n in even_splits if n * _MIN_ROWS <= rows), default=1)
+
+    def map(
+        self, run: Callable[[Any, Batch], Result], batches: Sequence[Batch], count: int
+    ) -> list[Result]:
+        """`run` gets a model that no other thread is using."""
+        if count == 1:
+            return [run(self._models[0], batch) for batch in batches]
+        while len(self._models) < count:
+            self._models.append(_sharing_weights(self._models[0]))
+        idle: SimpleQueue[Any] = SimpleQueue()
+        for model in self._models:
+            idle.put(model)
+
+        def run_on_idle_model(batch: Batch) -> Result:
+            model = idle.get()
+            try:
+                return run(model, batch)
+            finally:
+                idle.put(model)
+
+        cores = torch.get_num_threads()
+        try:
+            with ThreadPoolExecutor(
+                count, "judge", torch.set_num_threads, (cores // count,)
+            ) as pool:
+                return list(pool.map(run_on_idle_model, batches))
+        finally:
+            torch.set_num_threads(cores)  # Or threads started later would get a worker's share.
+
+
+def _sharing_weights(model: Any) -> Any:
+    """A copy, since some architectures rearrange themselves to suit each input's length."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})

@@ -38,6 +38,8 @@ def _samples(endpoint: Endpoint, name: str) -> list[Any]:
 
 
 class VllmJudge:
+    cache_name = "VllmJudge"
+
     def __init__(self, endpoint: Endpoint, config: JudgeConfig) -> None:
         self._endpoint, self._config = endpoint, config
         self._tokenizing = threading.Lock()

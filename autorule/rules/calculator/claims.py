@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from autorule.rules.calculator.markup import plain_text
-from autorule.rules.calculator.tokens import Token, tokens
+from autorule.rules.calculator.tokens import Token, plain_text, tokens
 
 _LONGEST_SIDE = 120
 _SENTENCE_END = re.compile(r"(?<=[a-z\d)][.!?]) +(?=[A-Z])|\n")
