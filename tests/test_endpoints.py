@@ -7,6 +7,8 @@ import pytest
 from conftest import BARE_JUDGE_FLAGS, read_json, read_rows, sets, write_rows
 from servers import Http, chat_judge, chat_reply, last_message, reasoning_teacher, step_of
 
+from autorule import RuleSet
+
 ROWS = [{"prompt": "Hi", "response": text} for text in ("alpha beta", "beta", "gamma")]
 SCORES = [1, 0.5, 0]
 
@@ -187,3 +189,17 @@ def test_a_served_teacher_thinks_in_the_reason_step_alone(autorule, serve, owner
         thinks = step_of(body) == "reason"
         assert body["chat_template_kwargs"] == {"enable_thinking": thinks, "mine": 1}
         assert body.get(budget) == (300 if thinks else None)
+
+
+@pytest.mark.parametrize("can_continue", [True, False])
+def test_llama_cpp_is_made_to_think_where_the_model_skips_it(autorule, serve, can_continue):
+    def teacher(body):
+        if body.get("continue_final_message"):
+            asked = {"messages": body["messages"][:-1]}
+            return reasoning_teacher(asked) if can_continue else Http(400)
+        return chat_reply("It was nicer.") if step_of(body) == "reason" else reasoning_teacher(body)
+
+    url = serve(teacher, owned_by="llamacpp").url
+    autorule("extract", "--dataset=helpdesk", "--pairs=12", "--teacher-url", url, "--out=run")
+    origin = RuleSet.load("run/extract/rules.yaml").provenance
+    assert (origin.answers, origin.chains) == (12, 12 * can_continue)

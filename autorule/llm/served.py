@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from autorule.core.chat import COMMON_CONTROL_TOKENS, Message, defuse_messages, split_thinking
@@ -15,6 +17,12 @@ _WORD = re.compile(r"\w+")
 _SMALLEST_CONTEXT = 256
 _DROPPABLE = ("temperature", "thinking_token_budget")
 _THINKING_PARTS = ("thinking", "reasoning")
+# A model that may think sometimes answers at once, unless its block is opened for it.
+_OPEN_THINKING = {
+    "begun": [{"role": "assistant", "content": "", "reasoning_content": "\n"}],
+    "continue_final_message": True,
+    "add_generation_prompt": False,
+}
 
 
 class ChatClient:
@@ -23,7 +31,9 @@ class ChatClient:
         self._renamed: dict[str, str | None] = {}  # None drops a parameter.
         self._doubts_usage = False
 
-    def complete(self, messages: Sequence[Message], affinity: Any, **parameters: Any) -> Any:
+    def complete(
+        self, messages: Sequence[Message], affinity: Any, begun: Any = (), **parameters: Any
+    ) -> Any:
         """A parameter that the server rejects is renamed or dropped, and the call made again."""
         messages = defuse_messages(messages, COMMON_CONTROL_TOKENS)
         renamed = dict(self._renamed)
@@ -31,7 +41,7 @@ class ChatClient:
             sent = {new: v for name, v in parameters.items() if (new := renamed.get(name, name))}
             try:
                 reply = self.endpoint.post(
-                    "chat/completions", {"messages": messages, **sent}, affinity
+                    "chat/completions", {"messages": [*messages, *begun], **sent}, affinity
                 )
                 break
             except RejectedError as error:
@@ -93,6 +103,7 @@ def _usage(reply: Any) -> tuple[int, int]:
 class EndpointModel:
     def __init__(self, endpoint: Endpoint) -> None:
         self._client = ChatClient(endpoint)
+        self._skips_thinking = False
 
     def generate(
         self,
@@ -105,8 +116,16 @@ class EndpointModel:
     def _one(self, messages: Sequence[Message], sampling: Sampling) -> Generation:
         parameters = {"max_tokens": sampling.max_tokens, "temperature": sampling.temperature}
         parameters |= self._client.thinking(sampling.thinking, sampling.thinking_tokens)
+        ask = partial(self._client.complete, messages, messages, **parameters)
         try:
-            return read_generation(self._client.complete(messages, messages, **parameters))
+            if sampling.thinking and self._skips_thinking:
+                return read_generation(ask(**_OPEN_THINKING))
+            answer = read_generation(ask())
+            if sampling.thinking and not answer.reasoning and self._client.endpoint.is_llama_cpp:
+                with suppress(RejectedError):  # Older servers cannot go on from a begun reply.
+                    if (again := read_generation(ask(**_OPEN_THINKING))).reasoning:
+                        self._skips_thinking, answer = True, again
+            return answer
         except RequestError as error:
             return Generation(error=str(error))
         except MALFORMED:
