@@ -31,7 +31,7 @@ class AuditResult(BaseModel, frozen=True):
     def _repr_html_(self) -> str:
         rows = [
             [r.text, r.agreement, r.length_controlled, r.coverage, r.pass_rate,
-             ", ".join(name for name, probe in r.probes.items() if probe.flagged)]
+             ", ".join(n for n, p in r.probes.items() if p.flagged) if r.probes else "not probed"]
             for r in self.rules
         ]  # fmt: skip
         caption = (
