@@ -26,8 +26,8 @@ policy:
 extract:
   pairs: 32
   max_pair_chars: 1500
-  merge_batch: 12  # A 3B model loses track of a longer list.
-  min_similarity: 0.75  # It also merges rules that have little in common.
+  merge_batch: 12  # A 3B model loses track of a longer list,
+  min_similarity: 0.75  # and merges rules that have little in common.
   max_rules: 25
   min_support: 2  # What it says only once is mostly about one pair.
 

@@ -18,15 +18,13 @@ from autorule.core.files import digest, read_json, read_jsonl
 from autorule.core.run import Run
 
 
-def selected_and_audited(run: Run, name: str, rules: str) -> Run | None:
-    """None if selection kept nothing."""
+def selected_and_audited(run: Run, name: str, rules: str) -> Run:
+    """If selection keeps nothing, the rules are audited as they are."""
     arm = Run(run.path.with_name(f"{run.path.name}-{name}"))
     autorule = [sys.executable, "-m", "autorule"]
     # The reward model plays no part in the rules' accuracy.
     settings = ["--config", run.config, "--rules", rules, "--set=rm.enabled=false"]
-    select = subprocess.run([*autorule, "select", *settings, "--out", arm.path], stdout=sys.stderr)
-    if select.returncode:
-        return None
+    subprocess.run([*autorule, "select", *settings, "--out", arm.path], stdout=sys.stderr)
     subprocess.run([*autorule, "audit", "--out", arm.path], stdout=sys.stderr, check=True)
     return arm
 
@@ -40,15 +38,17 @@ def outcomes(run: Run) -> tuple[np.ndarray, np.ndarray]:
 
 
 def table_row(name: str, arm: Run, own: Run) -> str:
-    child, test = RuleSet.load(arm.selected_rules), read_json(arm.stage("select").metrics)["test"]
     wins, dialogues = outcomes(arm)
     gap = stats.over_prompts(wins - outcomes(own)[0], dialogues, lowest=-1)
+    audited, accuracy = RuleSet.load(arm.audited_rules), stats.over_prompts(wins, dialogues)
+    if not audited.selection:
+        return f"| {name} | {len(audited.rules)} | {accuracy} | 0 | | |"
     cells = [
         name,
-        len(child.rules) + len(child.selection.dropped),
-        stats.Estimate(**test["parent"]),
-        len(child.rules),
-        stats.Estimate(**test["rules"]),
+        len(audited.rules) + len(audited.selection.dropped),
+        stats.Estimate(**read_json(arm.stage("select").metrics)["test"]["parent"]),
+        len(audited.rules),
+        accuracy,
         "" if arm is own else f"{gap.value:+.0%} ({gap.low:+.0%} to {gap.high:+.0%})",
     ]
     return f"| {' | '.join(map(str, cells))} |"
@@ -65,8 +65,7 @@ def main() -> None:
     print("|---|---|---|---|---|---|")
     print(table_row("The run's", own, own), flush=True)
     for name, rules in (arm.split("=", 1) for arm in args.arms):
-        arm = selected_and_audited(own, name, rules)
-        print(table_row(name, arm, own) if arm else f"| {name} | `select` failed |", flush=True)
+        print(table_row(name, selected_and_audited(own, name, rules), own), flush=True)
 
 
 if __name__ == "__main__":
