@@ -171,6 +171,8 @@ def test_the_table_of_stages_is_true_of_a_stored_run():
     run = Run(REPOSITORY / "tests/fixtures/format-1/run")
     assert tuple(TABLE) == STAGES
     for name, entry in TABLE.items():
+        if entry.is_opt_in:
+            continue
         record = run.stage(name).record()
         assert record["settings"].keys() - {"prompts"} <= set(entry.settings)
         assert ("rules" in entry.reads) == ("rules" in record["inputs"])

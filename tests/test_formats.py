@@ -8,8 +8,10 @@ from conftest import REPOSITORY, read_rows
 from servers import reasoning_teacher
 
 from autorule import RuleSet
-from autorule.core.run import STAGES, Run
+from autorule.core.run import Run
 from autorule.training.checkpoints import Checkpoints
+
+STORED_STAGES = 7
 
 
 @pytest.fixture(
@@ -23,7 +25,7 @@ def stored(request, empty_directory):
 
 def test_a_stored_run_is_still_finished(autorule):
     result = autorule("run", "--config=settings.yaml", "--out=run")
-    assert result.err.count("already finished") == len(STAGES)
+    assert result.err.count("already finished") == STORED_STAGES
     assert "The reply thanks the user" in Path("run/report.html").read_text()
     assert '"n": 2' in autorule("winrate", "run/eval/judgments.jsonl", "--json").out
     assert Checkpoints(Run("run").stage("grpo")).counts["responses"] == 8
@@ -33,7 +35,7 @@ def test_a_stored_run_continues_from_anywhere_without_its_prompts(autorule, monk
     shutil.rmtree("prompts")
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
-    assert autorule("run", "--out=../run").err.count("already finished") == len(STAGES)
+    assert autorule("run", "--out=../run").err.count("already finished") == STORED_STAGES
     assert "keeps its split" in autorule("train", "--out=../run", "--set=seed=1", expect=2).err
 
 

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 from tqdm import tqdm
 
-from autorule.cli import arithmetic, audit, data, evaluate, rules, score, serve, stages
+from autorule.cli import arithmetic, audit, data, evaluate, judge, rules, score, serve, stages
 from autorule.core.errors import AutoRuleError
 from autorule.core.logs import logger, printable
 
@@ -35,6 +35,7 @@ app.command()(evaluate.winrate)
 app.command()(evaluate.report)
 app.add_typer(arithmetic.app, name="arithmetic")
 app.add_typer(data.app, name="data")
+app.add_typer(judge.app, name="judge")
 app.add_typer(rules.app, name="rules")
 app.add_typer(serve.app, name="serve")
 

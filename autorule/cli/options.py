@@ -24,7 +24,9 @@ SkipBadRows = Annotated[
 Pairs = Annotated[int | None, flag("N", "How many training pairs the teacher studies.")]
 Teacher = Annotated[str | None, flag("MODEL", "The model that writes the rules.")]
 TeacherUrl = Annotated[str | None, flag("URL", "Its OpenAI base URL, usually ending in /v1.")]
-Judge = Annotated[str | None, flag("MODEL", "The chat or entailment model that checks rules.")]
+Judge = Annotated[
+    str | None, flag("MODEL", "A chat, entailment or distilled model to check rules.")
+]
 JudgeUrl = Annotated[str | None, flag("URL", "Its OpenAI base URL, usually ending in /v1.")]
 Policy = Annotated[str | None, flag("MODEL", "The model to train.")]
 RewardModel = Annotated[str | None, flag("MODEL", "A ready reward model, used as it is.")]

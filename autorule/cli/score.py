@@ -4,6 +4,10 @@ import json
 import sys
 from collections import Counter
 from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
 
 from autorule.cli import options
 from autorule.core import resources
@@ -23,6 +27,12 @@ def score(
     judge: options.Judge = None,
     judge_url: options.JudgeUrl = None,
     reward_model: options.RewardModel = None,
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Add how likely each rule is to be met.")
+    ] = False,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Add a chat judge's reasons, at a call a verdict.")
+    ] = False,
     config: options.ConfigFile = None,
     assignments: options.Assignments = None,
 ) -> None:
@@ -35,9 +45,11 @@ def score(
         judge_url=judge_url,
         reward_model=reward_model,
     )
-    responses = _read_responses(input_file)
+    responses = read_responses(input_file)
 
     from autorule.core.models import hide_brief_progress_bars
+    from autorule.judge.explaining import Explainer
+    from autorule.judge.verdicts import warn_of_constant_rules
     from autorule.reward import RuleReward
 
     if not settings.judge.url:
@@ -45,11 +57,21 @@ def score(
     reward = RuleReward(settings)
     failures: Counter[str] = Counter()
     scored = shortened = 0
+    passed = []
+    can_explain = explain and reward.judge.is_generative
+    explainer = Explainer(settings.judge, settings.hardware) if can_explain else None
+    if explain and not explainer:
+        logger.warning("only a chat judge gives reasons. Name one with --judge or --judge-url.")
     for start in range(0, len(responses), _CHUNK_ROWS):
-        scores = reward.evaluate(responses[start : start + _CHUNK_ROWS])
+        scores = reward.evaluate(chunk := responses[start : start + _CHUNK_ROWS])
+        passed.append(scores.verdicts.passed)
         failures += scores.verdicts.failures
         shortened += sum(scores.verdicts.shortened)
-        for row in scores.rows():
+        rows = scores.rows(probabilities)
+        if explainer:
+            reasons = explainer.reasons(reward.as_scored(chunk), scores.verdicts)
+            rows = [row | {"reasons": each} for row, each in zip(rows, reasons, strict=True)]
+        for row in rows:
             scored += row["score"] is not None
             print(json.dumps(row))
         sys.stdout.flush()
@@ -58,6 +80,9 @@ def score(
         logger.warning(f"{shortened} conversations were shortened in the middle to fit the judge.")
     for reason, count in failures.most_common(3):
         logger.warning(f"{count} verdicts are missing: {reason}")
+    for reason, count in explainer.failures.most_common(1) if explainer else ():
+        logger.warning(f"{count} reasons are missing: {reason}")
+    warn_of_constant_rules(reward.rules.rules, np.vstack(passed))
     if not scored:
         raise AutoRuleError("No row could be scored. Fix the judge's failure above, and try again.")
     logger.info(f"Scored {scored} of {len(responses)} rows on {len(reward.rules.rules)} rules.")
@@ -73,7 +98,7 @@ def compare_layouts(
 ) -> None:
     """Report how well a judge's verdicts agree between the fast layout and the paper's."""
     settings = options.settings(config, assignments, judge=judge, judge_url=judge_url)
-    responses, rule_set = _read_responses(input_file), RuleSet.load(str(rules))
+    responses, rule_set = read_responses(input_file), RuleSet.load(str(rules))
 
     from autorule.judge import layouts
 
@@ -81,7 +106,7 @@ def compare_layouts(
     print(json.dumps(found, indent=2))
 
 
-def _read_responses(file: str) -> list[Response]:
+def read_responses(file: str) -> list[Response]:
     is_stream = file == STDIN or Path(file).is_fifo()
     path = Path(file) if is_stream else resources.resolve(file, "samples")
     rows = read_records(path, "prompt", "response")

@@ -30,6 +30,7 @@ SATURATED = 0.98  # A rule with one verdict this often tells replies apart too s
 CPU_JUDGE = "facebook/bart-large-mnli"
 CPU_EVALUATOR = "cross-encoder/ms-marco-MiniLM-L6-v2"
 MODEL_ROLES = ("teacher", "judge", "second_judge", "policy", "reward_model", "evaluator")
+_CLASSIFIER = re.compile("For(Sequence|Token)Classification")
 
 
 def _base_url(url: str) -> str:
@@ -176,9 +177,10 @@ class JudgeConfig(ServedModelConfig):
     startup_check: bool = True
     thinking_tokens: PositiveInt | None = None
     int8: bool = False
+    fallback: "JudgeConfig | None" = None  # For the rules that a distilled judge does not know.
 
     def outcome_settings(self, *free: str) -> dict[str, Any]:
-        return super().outcome_settings("cache", "cache_dir", "startup_check", *free)
+        return super().outcome_settings("cache", "cache_dir", "startup_check", "fallback", *free)
 
 
 class RewardModelConfig(ServedModelConfig):
@@ -228,6 +230,7 @@ class RewardConfig(Schema):
     floor: Share | None = None
     max_missing: Share = 0.25
     include_thinking: bool = False
+    probabilities: bool = False
 
 
 class LoraConfig(Schema):
@@ -250,6 +253,22 @@ class SftConfig(TrainingConfig):
 class RmConfig(TrainingConfig):
     enabled: bool = True
     base: str | None = None
+
+
+class DistillConfig(Schema):
+    """What is None follows the encoder; see `training.distillation`."""
+
+    enabled: bool = False
+    base: str | None = None
+    layers: PositiveInt | None = None
+    prompt_tokens: NonNegativeInt | None = None
+    reply_tokens: PositiveInt | None = None
+    epochs: NonNegativeInt = 3
+    learning_rate: PositiveFloat = 5e-5
+    labels: str | None = None
+    samples: PositiveInt = 2048
+    recheck: NonNegativeInt = 4
+    min_agreement: Share = 0.85
 
 
 class MonitorConfig(Schema):
@@ -315,6 +334,7 @@ class Config(Schema):
     select: SelectConfig = SelectConfig()
     audit: AuditConfig = AuditConfig()
     reward: RewardConfig = RewardConfig()
+    distill: DistillConfig = DistillConfig()
     grpo: GrpoConfig = GrpoConfig()
     eval: EvalConfig = EvalConfig()
 
@@ -399,7 +419,7 @@ def _is_known_classifier(name: Any) -> bool:
     if not file.is_file():
         with suppress(ValueError):  # It is no Hub id either.
             file = try_to_load_from_cache(name, "config.json")
-    return os.path.isfile(str(file)) and "ForSequenceClassification" in read_text(Path(file))
+    return os.path.isfile(str(file)) and bool(_CLASSIFIER.search(read_text(Path(file))))
 
 
 def _read(path: Path) -> dict[str, Any]:

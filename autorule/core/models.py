@@ -97,6 +97,11 @@ class Pretrained:
         loader = AutoModelForSequenceClassification
         return self._merged(self.base._from_pretrained(loader, dtype=dtype, **options))
 
+    def token_classifier(self, dtype: str, **options: Any) -> Any:
+        from transformers import AutoModelForTokenClassification
+
+        return self._from_pretrained(AutoModelForTokenClassification, dtype=dtype, **options)
+
     def encoder(self) -> Any:
         from transformers import AutoModel
 

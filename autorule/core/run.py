@@ -17,11 +17,11 @@ from autorule.core.locking import exclusive
 from autorule.core.logs import is_main_process, process_count
 
 FORMAT = 1
-STAGES = ("extract", "sft", "rm", "select", "audit", "grpo", "eval")
+STAGES = ("extract", "sft", "rm", "select", "audit", "distill", "grpo", "eval")
 WHOLE_CHECKPOINT = "autorule.json"  # Written once every rank has finished saving.
 
 # What may differ, with --accept-changes, between a checkpoint and the run that resumes from it.
-_ACCEPTABLE = re.compile(r"(settings|models|inputs)\.(rules|reward|rm|judge|second_judge)")
+_ACCEPTABLE = re.compile(r"(settings|models|inputs)\.(rules|reward|rm|judge|second_judge|distill)")
 
 _LIBRARIES = ("autorule", "torch", "transformers", "trl", "peft", "accelerate", "datasets")
 

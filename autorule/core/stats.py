@@ -22,6 +22,9 @@ class Estimate:
     def __str__(self) -> str:
         return f"{self.value:.0%} ({self.low:.0%} to {self.high:.0%})"
 
+    def as_decimal(self) -> str:
+        return f"{self.value:.2f} ({self.low:.2f} to {self.high:.2f})"
+
 
 def share(outcomes: Sequence[float]) -> Estimate:
     """The mean of independent 0s and 1s, with Wilson's interval. A tie may count a half."""

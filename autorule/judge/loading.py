@@ -14,10 +14,12 @@ from autorule.core.hardware import Detect
 from autorule.core.logs import logger
 from autorule.core.models import Pretrained, is_classifier, load_for_inference
 from autorule.core.prompts import Prompt
+from autorule.judge.backends import statements
 from autorule.judge.backends.chat import ChatJudge
 from autorule.judge.backends.question import Question, QuestionTokenizer
 from autorule.judge.backends.vllm import VllmJudge, prefix_cache_counters
 from autorule.judge.cache import VerdictCache
+from autorule.judge.student import Student
 from autorule.judge.verdicts import Judge, RuleJudge
 from autorule.llm import Endpoint
 from autorule.rules import Rule, RuleSet
@@ -43,36 +45,66 @@ _TURN_TOKENS = 6  # A chat template's own, between the rule and the verdict.
 def load_judge(settings: JudgeConfig, hardware: Detect, rules: Sequence[Rule]) -> RuleJudge:
     if all(rule.check for rule in rules):
         return RuleJudge(None)
+    if student := student_of(settings):
+        return _distilled(student, settings, hardware, rules)
     endpoint = Endpoint(settings, "judge") if settings.url else None
     back_end, details = _served(endpoint, settings) if endpoint else _in_process(settings, hardware)
     if settings.startup_check:
         _try_known_cases(back_end, endpoint if endpoint and endpoint.is_vllm else None)
+    is_entailment = not endpoint and is_classifier(local_source(settings, hardware).config())
+    if is_entailment:
+        statements.warn_of_unfit([rule for rule in rules if rule.check is None])
     return RuleJudge(
         back_end,
         fingerprint=digest([back_end.cache_name, details, judge_settings(settings)]),
         cache=VerdictCache(settings.cache_dir) if settings.cache else None,
         is_remote=endpoint is not None,
-        is_generative=bool(endpoint)
-        or not is_classifier(local_source(settings, hardware).config()),
+        is_generative=not is_entailment,
+        cached_as=statements.cached_as if is_entailment else str,
     )
+
+
+def student_of(settings: JudgeConfig) -> Student | None:
+    """What a distilled judge knows, if that is the kind that is named."""
+    if settings.url or not settings.model:
+        return None
+    return Student.of(Pretrained(settings.model, settings.revision))
 
 
 def judge_identity(settings: JudgeConfig, hardware: Detect) -> str:
     """Loads no weights."""
-    if settings.url:
-        return Endpoint(settings, "judge").identity
-    return local_source(settings, hardware).identity
+    own = Endpoint(settings, "judge") if settings.url else local_source(settings, hardware)
+    if settings.fallback:
+        return f"{own.identity}, then {judge_identity(settings.fallback, hardware)}"
+    return own.identity
 
 
 def judge_settings(settings: JudgeConfig) -> dict[str, Any]:
     """All that can change a verdict, besides the judge's identity."""
     prompts = {name: Prompt(f"judge/{name}").hash for name in (settings.layout, "entailment")}
-    return {**settings.outcome_settings(), "prompts": prompts}
+    fallback = {"fallback": judge_settings(settings.fallback)} if settings.fallback else {}
+    return {**settings.outcome_settings(), "prompts": prompts, **fallback}
 
 
 def local_source(settings: JudgeConfig, hardware: Detect) -> Pretrained:
     name = settings.model or (GPU_JUDGE if hardware().device == "cuda" else CPU_JUDGE)
     return Pretrained(name, settings.revision)
+
+
+def _distilled(
+    student: Student, settings: JudgeConfig, hardware: Detect, rules: Sequence[Rule]
+) -> RuleJudge:
+    """It is too quick to need a cache, and cannot take the start-up check's rules."""
+    from autorule.judge.backends.distilled import DistilledJudge
+
+    source, fallback = local_source(settings, hardware), None
+    if not settings.fallback:
+        student.refuse_unknown(rules, source.name)
+    elif unknown := student.unknown(rules):
+        logger.info(f"The fallback judge takes {', '.join(rule.id for rule in unknown)}.")
+        fallback = load_judge(settings.fallback, hardware, unknown)
+    on = hardware().with_int8(settings.int8)
+    return RuleJudge(DistilledJudge(source, student, settings, on, fallback))
 
 
 def _served(endpoint: Endpoint, settings: JudgeConfig) -> tuple[Judge, list[Any]]:
@@ -136,6 +168,10 @@ def expected_tokens(
     texts = [len(encoder.tokens(rule.text)) for rule in rules.rules if rule.check is None]
     if not texts:
         return 0
+    if student := student_of(settings):
+        if not settings.fallback:
+            student.refuse_unknown(rules.rules, str(settings.model))
+        return min(prompt, student.prompt_tokens) + min(reply, student.reply_tokens)
     asked = sum(texts) + _TURN_TOKENS * len(texts)
     if settings.url:
         load_judge(settings, hardware, rules.rules)  # Runs the start-up check.

@@ -1,7 +1,8 @@
 """What every judge returns, and the cheapest way to each verdict: a check, the cache, a model."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from autorule.core.chat import Response
 from autorule.core.files import digest
+from autorule.core.logs import logger, progress_bar
 from autorule.judge.cache import VerdictCache
 from autorule.rules import Rule
 
@@ -16,6 +18,8 @@ from autorule.rules import Rule
 Cell = float | str
 # Bounds what a back end holds in memory, and what a kill can lose.
 _RESPONSES_A_CALL = 256
+_RESPONSES_A_TICK = 64
+_FEWEST_FOR_A_PATTERN = 20
 
 
 class Verdicts:
@@ -68,8 +72,20 @@ class Verdicts:
 
 def _finite(cell: Cell) -> Cell:
     return (
-        cell if isinstance(cell, str) or np.isfinite(cell) else "the judge's output is not finite"
+        cell if isinstance(cell, str) or math.isfinite(cell) else "the judge's output is not finite"
     )
+
+
+def warn_of_constant_rules(rules: Sequence[Rule], passed: np.ndarray) -> None:
+    """An exact check is left alone: it cannot be mistaken."""
+    for rule, column in zip(rules, passed.T, strict=True):
+        known = column[~np.isnan(column)]
+        if not rule.check and len(known) >= _FEWEST_FOR_A_PATTERN and np.ptp(known) == 0:
+            logger.warning(
+                f'"{rule.text}" {"always" if known[0] else "never"} passes, in {len(known)} '
+                "replies. If it should not, the judge cannot read it or needs another threshold: "
+                "see `autorule judge check`."
+            )
 
 
 class Judge(Protocol):
@@ -86,7 +102,9 @@ class RuleJudge:
     fingerprint: str = ""  # Of all that can change a verdict, but for the conversation and rule.
     cache: VerdictCache | None = None
     is_remote: bool = False
-    is_generative: bool = False  # A chat model, not an entailment one.
+    is_generative: bool = False  # A chat model, not a classifier.
+    cached_as: Callable[[str], str] = str  # From a rule's text.
+    reads_cache: bool = True
 
     def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
         conversations = [digest(response.messages) for response in responses]
@@ -95,13 +113,18 @@ class RuleJudge:
             for conversation, response in zip(conversations, responses, strict=True)
             if response.text.strip()
         }
-        judged = self._by_model(distinct, [rule for rule in rules if rule.check is None])
+        keys = {
+            rule.text: digest([self.fingerprint, self.cached_as(rule.text)])
+            for rule in rules
+            if rule.check is None
+        }
+        judged = self._by_model(distinct, [rule for rule in rules if rule.check is None], keys)
 
         def settle(conversation: str, reply: str, rule: Rule) -> tuple[Cell, bool]:
             if conversation not in distinct:  # Or silence would pass every "avoid X" rule.
                 return 0.0, False
             if rule.check is None:
-                return judged[self._key(conversation, rule)]
+                return judged[conversation + keys[rule.text]]
             try:
                 return float(rule.check.passes(reply)), False
             except TimeoutError:
@@ -116,14 +139,24 @@ class RuleJudge:
         notes = [_notes(each.text, rules, row) for each, row in zip(responses, cells, strict=True)]
         return Verdicts(rules, cells, shortened, notes)
 
+    def judge_with_progress(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
+        parts = []
+        with progress_bar("judge", len(responses)) as bar:
+            for start in range(0, len(responses), _RESPONSES_A_TICK):
+                parts.append(self.judge(responses[start : start + _RESPONSES_A_TICK], rules))
+                bar.update(len(parts[-1].cells))
+        return Verdicts.stacked(rules, parts)
+
     def _by_model(
-        self, responses: dict[str, Response], rules: list[Rule]
+        self, responses: dict[str, Response], rules: list[Rule], keys: dict[str, str]
     ) -> dict[str, tuple[Cell, bool]]:
-        keys = [self._key(conversation, rule) for conversation in responses for rule in rules]
-        known: dict[str, tuple[Cell, bool]] = {**self.cache.read(keys)} if self.cache else {}
+        """A verdict's key is its conversation's hash, followed by its rule's from `keys`."""
+        known: dict[str, tuple[Cell, bool]] = {}
+        if self.cache and self.reads_cache:
+            known |= self.cache.read([each + key for each in responses for key in keys.values()])
         lacking = defaultdict(list)
         for conversation in responses:
-            if missing := tuple(r for r in rules if self._key(conversation, r) not in known):
+            if missing := tuple(r for r in rules if conversation + keys[r.text] not in known):
                 lacking[missing].append(conversation)
         for missing, conversations in lacking.items():
             assert self.back_end, "opened for rules that all have checks"
@@ -131,7 +164,7 @@ class RuleJudge:
                 batch = conversations[start : start + _RESPONSES_A_CALL]
                 verdicts = self.back_end.judge([responses[each] for each in batch], missing)
                 new = {
-                    self._key(conversation, rule): (cell, cut)
+                    conversation + keys[rule.text]: (cell, cut)
                     for conversation, row, cut in zip(
                         batch, verdicts.cells, verdicts.shortened, strict=True
                     )
@@ -143,9 +176,6 @@ class RuleJudge:
                         {k: (p, cut) for k, (p, cut) in new.items() if not isinstance(p, str)}
                     )
         return known
-
-    def _key(self, conversation: str, rule: Rule) -> str:
-        return conversation + digest([self.fingerprint, rule.text])
 
 
 def _notes(reply: str, rules: Sequence[Rule], cells: Sequence[Cell]) -> dict[str, str]:

@@ -88,6 +88,8 @@ def _training_job(
 ) -> tuple[list[str], Config]:
     run = Run(str(config.out))
     names = [stage] if stage else [name for name in TRAINING if TABLE[name].is_wanted(config)]
+    if stage == "grpo" and config.distill.enabled:
+        names.insert(0, "distill")
     if stage == "grpo" and TABLE["rm"].is_wanted(config):
         if not (config.reward_model.model or run.stage("rm").finished):
             raise UsageError(

@@ -37,6 +37,12 @@ def _models(config: Config, for_gpu: bool, with_teacher: bool) -> Iterator[Pretr
         yield Pretrained(config.rm.base)
     if config.judge.model or not config.judge.url:
         yield local_source(config.judge, hardware)
+    if (fallback := config.judge.fallback) and (fallback.model or not fallback.url):
+        yield local_source(fallback, hardware)
+    if config.distill.enabled:
+        from autorule.training.distillation import Encoder
+
+        yield Pretrained(Encoder.chosen(config.distill, hardware()).name)
     if with_teacher:
         yield local_teacher(config.teacher, hardware)
         if config.extract.embedder:

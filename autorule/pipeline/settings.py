@@ -45,6 +45,8 @@ SHORTHANDS = {
     "refine": "select.refine",
     "columns": "data.map",
     "skip_bad_rows": "data.skip_bad_rows",
+    "base": "distill.base",
+    "labels": "distill.labels",
     "rules": "rules",
     "out": "out",
 }
@@ -55,7 +57,8 @@ _TRAINING_SECTIONS = ("policy", "reward_model", "evaluator", "sft", "rm", "grpo"
 _PATH_KEYS = [
     ("rules",), ("data", "source"), ("data", "filter_tokenizer"), ("rm", "base"),
     ("extract", "embedder"), ("eval", "source"), ("eval", "difficulty"),
-    ("judge", "tokenizer"), ("judge", "cache_dir"),
+    ("judge", "tokenizer"), ("judge", "cache_dir"), ("judge", "fallback", "model"),
+    ("distill", "base"), ("distill", "labels"),
     *((role, "model") for role in MODEL_ROLES),
 ]  # fmt: skip
 
@@ -217,7 +220,9 @@ def _relocated(run: Run) -> Values:
 
 def _with_paths(values: Values, change: Callable[[str], str]) -> Values:
     for *section, key in _PATH_KEYS:
-        holder = (values[section[0]] if section else values) or {}
+        holder = values
+        for name in section:
+            holder = holder.get(name) or {}
         is_served = key == "model" and holder.get("url") and section != ["reward_model"]
         path = holder.get(key)
         if path and not is_served and not (key == "source" and is_named_source(path)):

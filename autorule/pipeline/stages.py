@@ -30,6 +30,7 @@ class Entry:
     reads: tuple[str, ...]
     writes: str  # Its result, in the run's folder of its name.
     is_wanted: Callable[[Config], object]
+    is_opt_in: bool = False
 
     def build(self, *arguments: Any) -> Any:
         return resolve_name(f"autorule.{self.builder}")(*arguments)
@@ -70,9 +71,15 @@ _ENTRIES = [
         is_wanted=lambda config: config.audit.enabled,
     ),
     Entry(
+        "distill", command="train", builder="training.distill_stage:Distillation",
+        settings=("distill", "policy", "grpo", "judge", "reward"), reads=("pairs", "rules", "sft"),
+        writes="model", is_wanted=lambda config: config.distill.enabled, is_opt_in=True,
+    ),
+    Entry(
         "grpo", command="train", builder="training.grpo:Grpo",
-        settings=("grpo", "policy", "second_judge", *_REWARD),
-        reads=("pairs", "rules", "sft", "rm"), writes="model", is_wanted=lambda config: True,
+        settings=("grpo", "policy", "second_judge", "distill", *_REWARD),
+        reads=("pairs", "rules", "sft", "rm", "distill"), writes="model",
+        is_wanted=lambda config: True,
     ),
     Entry(
         "eval", command="eval", builder="evaluation.stage:Evaluation",
@@ -86,5 +93,5 @@ TRAINING = [entry.name for entry in _ENTRIES if entry.command == "train"]
 
 def next_after(name: str, run: Run) -> Entry | None:
     """The first later stage that needs rules, and that the run has not finished."""
-    later = _ENTRIES[list(TABLE).index(name) + 1 :]
+    later = [entry for entry in _ENTRIES[list(TABLE).index(name) + 1 :] if not entry.is_opt_in]
     return next((e for e in later if "rules" in e.reads and not run.stage(e.name).finished), None)

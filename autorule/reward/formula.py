@@ -18,6 +18,7 @@ class Coefficients:
     std: float  # as is this,
     floor: float | None  # and this is one of them.
     free_tokens: int | None  # A longer reply pays the length penalty.
+    probabilities: bool = False  # A rule counts by how likely it is met, not as 0 or 1.
 
 
 def reward(
@@ -29,9 +30,10 @@ def reward(
     whose input is None is left out.
     """
     # A missing verdict takes its rule's stored pass rate. With none stored, it is left out.
-    missing = np.isnan(verdicts.passed)
+    met = verdicts.probabilities if c.probabilities else verdicts.passed
+    missing = np.isnan(met)
     rates = [np.nan if rule.pass_rate is None else rule.pass_rate for rule in verdicts.rules]
-    passed = np.where(missing, rates, verdicts.passed)
+    passed = np.where(missing, rates, met)
     weights = np.array([rule.weight for rule in verdicts.rules]) * ~np.isnan(passed)
     scorable = (missing.mean(axis=1) <= c.max_missing) & ~missing.all(axis=1)
     rule_mean = np.nansum(passed * weights, axis=1) / np.where(
@@ -63,7 +65,7 @@ class Scores:
     def rewards(self) -> list[float | None]:
         return [_or_none(value) for value in self.reward]
 
-    def rows(self) -> list[dict[str, Any]]:
+    def rows(self, with_probabilities: bool = False) -> list[dict[str, Any]]:
         """What `autorule score` prints."""
         rows = []
         for index, passed in enumerate(self.verdicts.passed):
@@ -74,6 +76,9 @@ class Scores:
                     for rule, verdict in zip(self.verdicts.rules, passed, strict=True)
                 },
             }
+            if with_probabilities:
+                found = zip(self.verdicts.rules, self.verdicts.probabilities[index], strict=True)
+                row["probabilities"] = {rule.id: _or_none(value) for rule, value in found}
             if self.model_score is not None:
                 row["reward"] = _or_none(self.reward[index])
             if reasons := self.verdicts.reasons(index):

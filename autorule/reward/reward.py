@@ -18,6 +18,7 @@ from autorule.core.models import Pretrained
 from autorule.core.run import Recipe, Run
 from autorule.data import Splits, load_splits, to_response
 from autorule.judge import Verdicts, judge_identity, judge_settings, load_judge
+from autorule.judge.loading import student_of
 from autorule.reward import formula
 from autorule.reward.calibration import Calibration, Scorer
 from autorule.reward.formula import Scores
@@ -61,7 +62,7 @@ class RuleReward:
             floor = scale.chosen_quantile(settings.floor)
         self._coefficients = formula.Coefficients(
             settings.alpha, settings.beta, settings.max_missing, scale.mean, scale.std, floor,
-            free_tokens=config.grpo.length_penalty,
+            free_tokens=config.grpo.length_penalty, probabilities=settings.probabilities,
         )  # fmt: skip
 
     def with_rules(self, rules: Sequence[Rule]) -> Self:
@@ -168,6 +169,8 @@ def reward_recipe(config: Config) -> Recipe:
 def _warn_if_fitted_elsewhere(rules: RuleSet, config: Config) -> None:
     fitted = rules.selection
     if not (fitted and fitted.judge and rules.needs_judge):
+        return
+    if (student := student_of(config.judge)) and student.is_fitted_to(rules.rules):
         return
     name = config.rules or rules.name
     fix = "Its thresholds and weights may not suit; run `autorule select` on its parent again."

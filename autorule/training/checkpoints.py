@@ -30,6 +30,7 @@ class Checkpoints(TrainerCallback):
         self.resume_from = folder.last_checkpoint
         saved = self.resume_from and read_versioned(self.resume_from / WHOLE_CHECKPOINT, FORMAT)
         self.counts: Counter[str] = Counter(saved["counts"] if saved else {})
+        self.recheck: dict[str, Any] = saved.get("recheck", {}) if saved else {}
         self._was_finished = bool(saved and saved["finished"])
         self.terminated = False
         self.failure: str | None = None  # Why training stopped short, on every rank alike.
@@ -92,7 +93,8 @@ class Checkpoints(TrainerCallback):
         if state.is_world_process_zero:
             finished = control.should_training_stop and not self.failure
             marker = self._folder.checkpoints / f"checkpoint-{state.global_step}" / WHOLE_CHECKPOINT
-            write_json(marker, {"format": FORMAT, "finished": finished, "counts": self.counts})
+            progress = {"finished": finished, "counts": self.counts, "recheck": self.recheck}
+            write_json(marker, {"format": FORMAT, **progress})
 
     def _undo(self, state: Any, scheduler: Any) -> None:
         state.global_step, state.epoch = state.global_step - 1, self._epoch

@@ -1,5 +1,6 @@
 """GRPO on the rule reward, with TRL's stock trainer."""
 
+import copy
 import math
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -25,6 +26,7 @@ from autorule.training import arguments, validation
 from autorule.training.checkpoints import Checkpoints
 from autorule.training.hacking import Watcher
 from autorule.training.loop import Work, fit
+from autorule.training.recheck import Recheck
 from autorule.training.reward import TrainingReward
 from autorule.training.sft import install_template
 
@@ -61,6 +63,9 @@ class Grpo:
         inputs = {"prompts": self._splits.train.hash}
         if reward_model_source(config):
             inputs["rm"] = self._run.stage("rm").record()["hash"]
+        if config.distill.enabled:
+            settings["distill"] = config.distill.model_dump(include={"recheck", "min_agreement"})
+            inputs["distill"] = self._run.stage("distill").record()["hash"]
         return reward_recipe(config).extended(settings, inputs, models)
 
     def plan(self) -> Work:
@@ -79,9 +84,13 @@ class Grpo:
         tokens = expected_tokens(
             config.judge, config.hardware, rules, encoder, int(prompt), args.max_completion_length
         )
+        judged = replies
+        if config.distill.enabled:
+            rechecked = replies // rollout * min(config.distill.recheck, rollout)
+            judged = config.distill.samples + rechecked
         dropped = len(self._splits.train.prompts) - len(prompts)
         return Work(
-            steps, len(prompts), dropped=dropped, responses=replies, judge_tokens=replies * tokens
+            steps, len(prompts), dropped=dropped, responses=replies, judge_tokens=judged * tokens
         )
 
     def execute(self) -> Work:
@@ -94,16 +103,20 @@ class Grpo:
         if is_main_process():
             reward.rules.save(self._run.pinned_rules)
 
-        checkpoints, (sampler, samples) = (
-            Checkpoints(self._folder),
-            self._sampler(reward, tokenizer),
-        )
+        checkpoints = Checkpoints(self._folder)
+        sampler, samples = self._sampler(copy.copy(reward), tokenizer)  # It keeps the real judge.
+        recheck = self._recheck(reward, checkpoints)
         # By name, so that TRL loads its reference model the same way.
         self._arguments.model_init_kwargs["revision"] = policy.revision
         trainer = GRPOTrainer(
             model=policy.location,
             reward_funcs=TrainingReward(
-                reward, config.grpo.outage_seconds, checkpoints, sampler, ChatEncoder(tokenizer)
+                reward,
+                config.grpo.outage_seconds,
+                checkpoints,
+                sampler,
+                ChatEncoder(tokenizer),
+                recheck,
             ),
             args=self._arguments,
             train_dataset=_dataset(prompts, tokenizer),
@@ -129,6 +142,14 @@ class Grpo:
 
     def _policy(self) -> Pretrained:
         return Pretrained.named(self._run.starting_policy(self._config), "policy")
+
+    def _recheck(self, reward: RuleReward, checkpoints: Checkpoints) -> Recheck | None:
+        config = self._config
+        if not config.distill.enabled:
+            return None
+        settings = JudgeConfig(model=str(self._run.stage("distill").model))
+        small = load_judge(settings, config.hardware, reward.rules.rules)
+        return Recheck(reward, small, config.distill, checkpoints.recheck)
 
     def _second_judge(self) -> JudgeConfig | None:
         return self._config.second_judge if self._config.grpo.monitor.every else None

@@ -25,6 +25,10 @@ _ECHOED_WORDS = 4
 _COMPARED_REPLIES = 256
 _ALIKE = 0.8
 _FEWEST_STEPS, _MOST_STEPS = 5, 20  # In a window.
+_HANDED_BACK = (
+    "The distilled judge no longer agrees with the real one, which scores all replies from here "
+    "on. Raise distill.samples, or read the replies for signs that the policy has fooled it."
+)
 
 
 def signs(responses: Sequence[Response], rules: RuleSet) -> dict[str, float]:
@@ -81,12 +85,17 @@ def findings(log: Sequence[Row], rules: RuleSet) -> dict[str, str]:
     """A warning for each kind of trouble that the latest steps show, beside the first ones."""
     rows = [row for row in log if row.get("reward/rule_mean") is not None]
     size = min(_MOST_STEPS, max(_FEWEST_STEPS, len(rows) // 4))
+    handed_back = {"handed_back": _HANDED_BACK} if rows and _is_handed_back(rows[-1]) else {}
     if len(rows) < 2 * size:
-        return {}
+        return handed_back
     trend = _Trend(rows[:size], rows[-size:])
     fix = "Train with a reward model and reward.floor, or lower reward.alpha."
     gamed = {k: f"The replies seem to be gaming the rules: {s}. {fix}" for k, s in _gaming(trend)}
-    return gamed | dict(_other_troubles(trend, rules))
+    return handed_back | gamed | dict(_other_troubles(trend, rules))
+
+
+def _is_handed_back(row: Row) -> bool:
+    return row.get("judge/distilled", 1) < 1
 
 
 def _gaming(trend: "_Trend") -> Iterator[tuple[str, str]]:
@@ -121,6 +130,8 @@ def _other_troubles(trend: "_Trend", rules: RuleSet) -> Iterator[tuple[str, str]
     for rule in rules.rules:
         if (rate := trend.now(f"rules/{rule.id}")) >= SATURATED:
             yield f"saturated/{rule.id}", f'A rule has saturated, at {rate:.0%}: "{rule.text}"'
+        elif rate == trend.before(f"rules/{rule.id}") == 0:
+            yield f"never/{rule.id}", f'A rule never passes, so it teaches nothing: "{rule.text}"'
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from autorule.reward import RuleReward, Scores
 from autorule.reward.reward import DeadBatches, to_responses
 from autorule.training import hacking
 from autorule.training.checkpoints import Checkpoints
+from autorule.training.recheck import Recheck
 from autorule.training.validation import Sampler
 
 _LONGEST_PAUSE_SECONDS = 15
@@ -48,8 +49,9 @@ class TrainingReward:
         checkpoints: Checkpoints,
         sampler: Sampler | None,
         encoder: ChatEncoder,
+        recheck: Recheck | None = None,
     ) -> None:
-        self._encoder = encoder
+        self._encoder, self._recheck = encoder, recheck
         self.__name__ = reward.__name__
         self._reward, self._outage_seconds = reward, outage_seconds
         self._checkpoints, self._sampler = checkpoints, sampler
@@ -68,9 +70,10 @@ class TrainingReward:
         responses = list(map(self._encoder.with_think_tags, responses, completion_ids))
         if sample is not None and self._sampler:
             return self._sampler.score(sample, responses)
-        if self._checkpoints.is_undoing or not (
-            slices := self._patiently(responses, [*map(len, completion_ids)])
-        ):
+        if self._checkpoints.is_undoing:
+            return [None] * len(responses)
+        metrics = self._recheck(responses) if self._recheck else {}
+        if not (slices := self._patiently(responses, [*map(len, completion_ids)])):
             return [None] * len(responses)
 
         everyones = self._reward.as_scored([r for each in slices for r in each.responses])
@@ -81,9 +84,8 @@ class TrainingReward:
             )
             return [None] * len(responses)
         self._checkpoints.counts.update(scores.counts())
-        for name, value in (
-            scores.metrics() | hacking.signs(everyones, self._reward.rules)
-        ).items():
+        metrics |= scores.metrics() | hacking.signs(everyones, self._reward.rules)
+        for name, value in metrics.items():
             log_metric(name, value)
         start = sum(len(each.responses) for each in slices[: PartialState().process_index])
         return scores.rewards()[start : start + len(responses)]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from autorule.core.chat import CUT_MARK, Message, Response, cut_middle, share_budget
+from autorule.core.chat import Message, Response
 from autorule.core.config import JudgeConfig
 from autorule.core.errors import RequestError
 from autorule.core.prompts import quoted
@@ -17,7 +17,6 @@ from autorule.llm.served import ChatClient, read_generation
 from autorule.rules import Rule
 
 _LABELS = {"yes": True, "no": False}
-_CHARS_PER_TOKEN = 3  # There is no tokenizer here, so err on the short side.
 _TOKEN_LIMITS = [4, 16, 4096]  # For a word, for a provider's minimum, and for thinking first.
 _LIMIT = re.compile(r"max_?\w*tokens", re.IGNORECASE)
 
@@ -36,7 +35,7 @@ class ChatJudge:
         self, responses: Sequence[Response], rules: Sequence[Rule], temperature: float = 0
     ) -> Verdicts:
         whole = [Question.material(response) for response in responses]
-        fitted = [self._fit(*material) for material in whole]
+        fitted = [self._question.roughly_fitted(*material) for material in whole]
         questions = [
             (material, self._question.messages(*material, quoted(rule.text)))
             for material in fitted
@@ -46,11 +45,6 @@ class ChatJudge:
         flat = [cell for _, cell in sorted(self._endpoint.each(ask, questions))]
         cells = [flat[start : start + len(rules)] for start in range(0, len(flat), len(rules))]
         return Verdicts(rules, cells, [a != b for a, b in zip(whole, fitted, strict=True)])
-
-    def _fit(self, conversation: str, reply: str) -> tuple[str, str]:
-        budget = self._config.max_tokens * _CHARS_PER_TOKEN
-        limits = share_budget(len(conversation), len(reply), budget)
-        return _shortened(conversation, limits[0]), _shortened(reply, limits[1])
 
     def _ask(self, question: tuple[tuple[str, str], list[Message]], temperature: float) -> Cell:
         """A verdict is one word, but the limit rises, for good, if the model needs more."""
@@ -84,7 +78,3 @@ class ChatJudge:
         lines = {line.strip(" *.").lower() for line in answer.text.splitlines()}
         said = lines & _LABELS.keys()
         return float(_LABELS[said.pop()]) if len(said) == 1 else "the answer is not Yes or No"
-
-
-def _shortened(text: str, limit: int) -> str:
-    return text if len(text) <= limit else CUT_MARK.join(cut_middle(text, limit))

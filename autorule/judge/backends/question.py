@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from autorule.core.chat import ChatEncoder, Message, Response, share_budget
+from autorule.core.chat import CUT_MARK, ChatEncoder, Message, Response, cut_middle, share_budget
 from autorule.core.config import JudgeConfig
 from autorule.core.errors import UsageError
 from autorule.core.prompts import Prompt, quoted, transcript
@@ -17,6 +17,7 @@ from autorule.rules import Rule
 _RULE_SLOT, _PADDING_SLOT = "<rule slot>", "<rule padding>"
 _SPELLINGS = {True: ("Yes", " Yes", "yes", " yes"), False: ("No", " No", "no", " no")}
 _MIN_ROOM = 16
+_CHARS_PER_TOKEN = 3  # Where there is no tokenizer, err on the short side.
 
 
 def read_labels(logprobs: Iterable[tuple[bool, float]], min_mass: float) -> Cell:
@@ -37,11 +38,16 @@ class Question:
         self._name = f"judge/{config.layout}"
         self._prompt = Prompt(self._name)
         self._concise = config.concise
+        self._characters = config.max_tokens * _CHARS_PER_TOKEN
 
     @staticmethod
     def material(response: Response) -> tuple[str, str]:
         """The conversation and the reply: the only parts that may be shortened."""
         return transcript(response.prompt), quoted(response.text)
+
+    def roughly_fitted(self, conversation: str, reply: str) -> tuple[str, str]:
+        limits = share_budget(len(conversation), len(reply), self._characters)
+        return _shortened(conversation, limits[0]), _shortened(reply, limits[1])
 
     def messages(
         self, conversation: str, reply: str, rule: str, padding: str = ""
@@ -58,6 +64,10 @@ class Question:
                 f"prompts/{self._name}.jinja never shows the rule. Add {{{{ rule }}}}."
             )
         return messages
+
+
+def _shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else CUT_MARK.join(cut_middle(text, limit))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,160 @@
+"""Measure a judge against labels, say what to do about it, and fit its thresholds."""
+
+import time
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from autorule.core.chat import Response, as_scored
+from autorule.core.config import Config
+from autorule.core.errors import AutoRuleError, UsageError
+from autorule.core.files import digest
+from autorule.core.logs import check_failures, logger
+from autorule.judge import agreement
+from autorule.judge.agreement import FOLDS, Agreement
+from autorule.judge.labels import Labels
+from autorule.judge.loading import judge_identity, judge_settings, load_judge, student_of
+from autorule.judge.verdicts import Verdicts, warn_of_constant_rules
+from autorule.rules import Rule, RuleSet
+
+Advice = Literal["trust it", "calibrate it", "change the judge", "label more"]
+
+TRUSTED = 0.75  # Balanced accuracy.
+_FEWEST_TO_ADVISE = 5  # Of each class.
+_FEWEST_TO_CALIBRATE = 3
+_DISAGREEMENTS = 3
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    place: str
+    response: Response
+    label: int
+    probability: float
+
+
+@dataclass(frozen=True)
+class RuleCheck:
+    rule: Rule
+    agreement: Agreement | None  # None where the judge failed on a whole class.
+    calibrated: Agreement | None  # At fitted thresholds, by cross-validation.
+    threshold: float | None  # Fitted to all the labels.
+    label_rate: float
+    pass_rate: float | None
+    missing: int
+    advice: Advice
+    disagreements: list[Disagreement]  # The judge's surest mistakes first.
+
+
+@dataclass(frozen=True)
+class JudgeCheck:
+    judge: str
+    mean: Agreement
+    calibrated: Agreement
+    rules: list[RuleCheck]
+    seconds_per_reply: float
+    verdicts: Verdicts
+
+
+def check_judge(config: Config, labels: Labels, *, is_timed: bool = True) -> JudgeCheck:
+    """A timed check pays for every verdict again, since a cached one takes no time."""
+    rules, truth = labels.rules, labels.values
+    judge = load_judge(config.judge, config.hardware, rules)
+    if judge.back_end and (student := student_of(config.judge)) and student.labels == labels.hash:
+        logger.warning(
+            f"{config.judge.model} was trained on {labels.name}, so these figures flatter it. "
+            "Use labels from other prompts, or read its README.md."
+        )
+    responses = as_scored(labels.responses, config.reward.include_thinking)
+    start = time.perf_counter()
+    verdicts = replace(judge, reads_cache=not is_timed).judge_with_progress(responses, rules)
+    seconds = (time.perf_counter() - start) / len(responses)
+    check_failures(verdicts.failures, truth.size, "verdicts are missing", "Fix that", limit=1)
+    warn_of_constant_rules(rules, verdicts.passed)
+
+    scores, prompts = verdicts.probabilities, agreement.prompts_of(responses, config.seed)
+    refitted = [
+        agreement.cross_validated(score, label, prompts, rule.passes_above)
+        for rule, score, label in zip(rules, scores.T, truth.T, strict=True)
+    ]
+    now, mean = agreement.agreements_of(verdicts, truth, prompts)
+    after, calibrated = agreement.agreements(scores, np.transpose(refitted), truth, prompts)
+    if not (mean and calibrated):
+        raise AutoRuleError("Too few verdicts came back. Fix the failure above, and try again.")
+    checks = [_of_rule(at, labels, verdicts, now[at], after[at]) for at in range(len(rules))]
+    name = judge_identity(config.judge, config.hardware) if judge.back_end else "exact checks"
+    return JudgeCheck(name, mean, calibrated, checks, seconds, verdicts)
+
+
+def _of_rule(
+    at: int, labels: Labels, verdicts: Verdicts, now: Agreement | None, after: Agreement | None
+) -> RuleCheck:
+    rule, truth = labels.rules[at], labels.values[:, at]
+    scores, passed = verdicts.probabilities[:, at], verdicts.passed[:, at]
+    sureness = abs(agreement.log_odds(scores) - agreement.log_odds([rule.passes_above]))
+    wrong = sorted(np.flatnonzero(passed == 1 - truth), key=lambda row: -sureness[row])
+    return RuleCheck(
+        rule,
+        now,
+        after,
+        threshold=agreement.best_threshold(scores, truth),
+        label_rate=float(np.nanmean(truth)),
+        pass_rate=float(np.nanmean(passed)) if now else None,
+        missing=int(np.isnan(passed).sum()),
+        advice=_advice(truth, now, after),
+        disagreements=[
+            Disagreement(labels.places[row], labels.responses[row], int(truth[row]), scores[row])
+            for row in wrong[:_DISAGREEMENTS]
+        ],
+    )
+
+
+def _advice(truth: np.ndarray, now: Agreement | None, after: Agreement | None) -> Advice:
+    if not (now and after):
+        return "change the judge"
+    if min((truth == 0).sum(), (truth == 1).sum()) < _FEWEST_TO_ADVISE:
+        return "label more"
+    if now.balanced_accuracy.value >= TRUSTED:
+        return "trust it"
+    return "calibrate it" if after.balanced_accuracy.value >= TRUSTED else "change the judge"
+
+
+def calibrate(config: Config, parent: RuleSet, labels: Labels) -> tuple[RuleSet, JudgeCheck]:
+    """A rule takes its fitted threshold only where cross-validation shows a gain."""
+    labels = labels.measurable(_FEWEST_TO_CALIBRATE)
+    if len(set(agreement.prompts_of(labels.responses))) < FOLDS:
+        raise UsageError(
+            f"{labels.name} has too few prompts to cross-validate. Label at least {FOLDS}."
+        )
+    check = check_judge(config, labels, is_timed=False)
+    fitted = {
+        each.rule.id: {
+            "threshold": each.threshold,
+            "pass_rate": _pass_rate(scores, each.threshold),
+        }
+        for each, scores in zip(check.rules, check.verdicts.probabilities.T, strict=True)
+        if each.threshold and _gains(each)
+    }
+    selection = parent.selection and parent.selection.model_copy(
+        update={"judge": check.judge, "judge_settings": digest(judge_settings(config.judge))}
+    )
+    note = f"Thresholds fitted for {check.judge} on {len(labels.responses)} labelled replies."
+    notes = [each for each in (parent.provenance.note, note) if each]
+    child = {
+        "version": parent.version + 1,
+        "parent": parent.hash,
+        "selection": selection,
+        "provenance": parent.provenance.model_copy(update={"note": " ".join(notes)}),
+        "rules": tuple(rule.model_copy(update=fitted.get(rule.id)) for rule in parent.rules),
+    }
+    return parent.model_copy(update=child), check
+
+
+def _gains(check: RuleCheck) -> bool:
+    now, after = check.agreement, check.calibrated
+    return bool(now and after and after.balanced_accuracy.value > now.balanced_accuracy.value)
+
+
+def _pass_rate(scores: np.ndarray, threshold: float) -> float:
+    return round(float(np.mean(scores[~np.isnan(scores)] > threshold)), 3)
