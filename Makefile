@@ -16,7 +16,7 @@ run: install
 
 # Tiny models gain nothing from threads, so each core gets a process.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 test-vllm: install .venv-vllm/installed
 	$(BIN)/pytest -m vllm -s

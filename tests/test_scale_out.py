@@ -64,13 +64,14 @@ def free_ports(count):
             return port
 
 
-def test_the_node_script_trains_two_processes(tiny_config, rules_file):
+def test_the_node_script_trains_two_processes(tiny_config, rules_file, cross_encoder):
     judge, rollouts = free_ports(2), free_port()
     script = ["bash", REPOSITORY / "pipelines/cluster/node.sh", "--rules", rules_file]
     settings = sets(
         grpo__rollouts="transformers",
         sft__lora={"rank": 2},
         grpo__monitor={"every": 2, "prompts": 3},
+        distill={"enabled": True, "base": cross_encoder, "samples": 24, "epochs": 0},
     )
     code, log = launch(
         [*script, "--judge=scripted", *settings], CONFIG=served(tiny_config), OUT="run",
@@ -84,6 +85,7 @@ def test_the_node_script_trains_two_processes(tiny_config, rules_file):
     record = read_json("run/grpo/stage.json")
     assert (record["processes"], record["counts"]["responses"]) == (2, 16)
     assert len(read_rows("run/grpo/samples/step-2.jsonl")) == 3
+    assert 0 <= read_rows("run/grpo/metrics.jsonl")[0]["judge/agreement"] <= 1
     started = [read_json(f"vllm-{port}.json") for port in (judge, judge + 1, rollouts)]
     assert [each["CUDA_VISIBLE_DEVICES"] for each in started] == ["6", "7", "4,5"]
     model = f"--model={Path('run/sft/model').absolute()}"
