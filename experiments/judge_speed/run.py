@@ -4,9 +4,11 @@ Each measurement judges conversations that no other has seen, with the verdict c
 """
 
 import argparse
+import atexit
 import json
 import os
 import platform
+import shutil
 import signal
 import statistics
 import subprocess
@@ -26,16 +28,19 @@ from baselines import autochecklist, one_prompt_per_rule, zero_shot_pipeline
 from autorule import Rule, RuleSet
 from autorule.core.chat import ChatEncoder, Response
 from autorule.core.config import Config, DataConfig
+from autorule.core.files import write_jsonl
 from autorule.core.models import Pretrained, release_memory
 from autorule.data import load_splits
 from autorule.judge import load_judge
 from autorule.judge.backends.question import QuestionTokenizer
 from autorule.judge.backends.vllm import counter, prefix_cache_counters
 from autorule.llm import Endpoint
+from autorule.training.distillation import distil
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 ENTAILMENT_MODEL = "facebook/bart-large-mnli"
 PROMPT_TOKENS, REPLY_TOKENS, SHORT_REPLY_TOKENS = 80, 320, 24
+TUTORING_REPLY_TOKENS, DISTILLED_RESPONSES = 40, 64
 RULES = RuleSet.load("general").rules
 TENFOLD_RULES = [Rule(text=f"{rule.text[:-1]} ({copy}).") for copy in range(10) for rule in RULES]
 
@@ -106,6 +111,7 @@ class Bench:
             seconds = own_clock if isinstance(own_clock, float) else time.perf_counter() - start
         result = {
             "seconds": round(seconds, 2),
+            "replies": len(responses),
             "conversation_tokens": sum(sum(self.tokens(each)) for each in responses),
             "reply_tokens": sum(self.tokens(each)[1] for each in responses),
             "peak_gb": round(peak[0] / 1e9, 2),
@@ -145,12 +151,12 @@ def peak_memory() -> Iterator[list[int]]:
         done.set()
 
 
-def ours(**settings: object) -> Arm:
+def ours(rules: Sequence[Rule] = RULES, **settings: object) -> Arm:
     """Opening the judge runs its start-up check, which also warms it up."""
     # A hesitant verdict costs as much as a sure one, so it must not end the run.
     settings = {"cache": False, "min_label_mass": 0, **settings}
     config = Config.load(None, {"judge": settings})
-    judge = load_judge(config.judge, config.hardware, RULES)
+    judge = load_judge(config.judge, config.hardware, rules)
 
     def arm(responses: Sequence[Response], rules: Sequence[Rule]) -> None:
         if failures := judge.judge(responses, rules).failures:
@@ -230,9 +236,47 @@ def run_entailment(bench: Bench) -> None:
     bench.scale("Entailment, short replies", batched, cut_to=SHORT_REPLY_TOKENS)
 
 
+def distilled_for(rules: Sequence[Rule], responses: Sequence[Response], **settings: object) -> Arm:
+    """The default encoder, fitted to arbitrary labels: its weights do not change its speed."""
+    folder = Path(tempfile.mkdtemp(prefix="distilled-"))
+    atexit.register(shutil.rmtree, folder)
+    RuleSet(name="timed", rules=tuple(rules)).save(folder / "rules.yaml")
+    rows = [
+        {"prompt": r.prompt, "response": r.text, "labels": {rule.id: at % 2 for rule in rules}}
+        for at, r in enumerate(responses)
+    ]
+    write_jsonl(folder / "labels.jsonl", rows)
+    files = {"rules": folder / "rules.yaml", "distill.labels": folder / "labels.jsonl"}
+    distil(Config.load(None, {**files, "distill.epochs": 0}), [], folder / "judge")
+    arm = ours(rules, model=str(folder / "judge"), **settings)
+    arm(responses, rules)  # It has no start-up check to warm it up.
+    return arm
+
+
+def run_distilled(bench: Bench) -> None:
+    """It keeps nothing between calls, so all its arms can time the very same replies."""
+    labelled, many = bench.fresh(24, SHORT_REPLY_TOKENS), bench.fresh(DISTILLED_RESPONSES, None)
+    rules = {count: TENFOLD_RULES[:count] for count in (5, 50)} | {7: RULES[:7], 25: RULES}
+    small = {count: distilled_for(each, labelled) for count, each in rules.items()}
+    in_int8, bart = distilled_for(RULES, labelled, int8=True), ours(model=ENTAILMENT_MODEL)
+    count, short = bench.args.responses, bench.fresh(DISTILLED_RESPONSES, TUTORING_REPLY_TOKENS)
+    for _ in range(3):
+        for size in (5, 25, 50):
+            bench.measure(f"Distilled, {size} rules", small[size], many, rules[size], None)
+        bench.measure("Distilled, 25 rules, int8", in_int8, many, RULES, None)
+        bench.measure("Distilled, 7 rules, short replies", small[7], short, rules[7], None)
+        bench.measure("Entailment, 7 rules, short replies", bart, short[:4], rules[7], None)
+    with vllm_server(bench.args.vllm_python, bench.args.port) as url:
+        paper = ours(url=url, layout="rule_first", timeout=3600)
+        for _ in range(bench.args.repeats):
+            bench.measure(
+                "vLLM, the paper's layout, 25 rules", paper, bench.fresh(count, None), RULES, None
+            )
+
+
 def print_table(results: dict[str, list[dict[str, float]]]) -> None:
-    print("| Arm | Seconds: mean (range) | Tokens computed | Written | Floor | Peak GB |")
-    print("|---|---|---|---|---|---|")
+    print("| Arm | Replies | Seconds: mean (range) | Tokens computed | Written | Floor | Peak GB |")
+    print("|---|---|---|---|---|---|---|")
     for name, repeats in results.items():
         seconds = [each["seconds"] for each in repeats]
         spread = f" ({min(seconds):.1f} to {max(seconds):.1f})" if len(repeats) > 1 else ""
@@ -241,13 +285,19 @@ def print_table(results: dict[str, list[dict[str, float]]]) -> None:
             for key in ("tokens_computed", "tokens_written", "floor")
         ]
         peak = max(each["peak_gb"] for each in repeats)
-        cells = [name, f"{statistics.mean(seconds):.1f}{spread}", *tokens, f"{peak:.1f}"]
+        cells = [
+            name,
+            str(repeats[0]["replies"]),
+            f"{statistics.mean(seconds):.1f}{spread}",
+            *tokens,
+            f"{peak:.1f}",
+        ]
         print(f"| {' | '.join(cells)} |")
 
 
 def main() -> None:
     usual = {"vllm": run_vllm, "in-process": run_in_process, "entailment": run_entailment}
-    groups = {**usual, "autochecklist": run_autochecklist}
+    groups = {**usual, "autochecklist": run_autochecklist, "distilled": run_distilled}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--dataset", default="ultrafeedback")
     parser.add_argument("--vllm-python", default=".venv-vllm/bin/python")
