@@ -1,6 +1,7 @@
 """A small judge is easy to fool, so the real one checks it while the policy trains against it."""
 
 import math
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,7 +41,10 @@ class Recheck:
         """To be called on every rank, before a rollout is scored. Returns metrics."""
         metrics = {}
         if self._reward.judge is self._small and self._settings.recheck:
-            rows = gather_object(self._compare(responses))
+            start = time.perf_counter()
+            own = self._compare(responses)
+            self._reward.judge_seconds += time.perf_counter() - start
+            rows = gather_object(own)
             if same := [each for row in rows for each in row.values()]:
                 metrics["judge/agreement"] = float(np.mean(same))
             elif rows and not self._has_warned:
