@@ -1,7 +1,7 @@
 """Chat messages, and their safe way into a tokenizer."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypedDict, TypeVar
@@ -142,6 +142,11 @@ class ChatEncoder:
 
     def encode(self, messages: Sequence[Message], *, for_reply: bool) -> list[int]:
         return self.tokens(self.render(messages, for_reply=for_reply))
+
+    def prompts_within(
+        self, prompts: Iterable[tuple[Message, ...]], limit: int
+    ) -> Iterator[tuple[Message, ...]]:
+        return (each for each in prompts if len(self.encode(each, for_reply=True)) <= limit)
 
     def fit(self, text: str, limit: int) -> str:
         """The text, without as much of its middle as it takes to stay within `limit` tokens."""

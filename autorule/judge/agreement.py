@@ -13,7 +13,6 @@ from scipy.special import expit, logit
 from autorule.core.chat import Response
 from autorule.core.stats import Estimate, from_draws, prompt_weights
 from autorule.data.pairs import position
-from autorule.judge.verdicts import Verdicts
 
 FOLDS = 5
 
@@ -60,12 +59,6 @@ def agreements(
         # In the mean, the rules share one set of added replies, which would otherwise pile up.
         measured.append(_measures(*rows, np.hstack([real, added / truth.shape[1]])))
     return by_rule, _estimates(np.mean(measured, axis=0), len(prompts)) if measured else None
-
-
-def agreements_of(
-    verdicts: Verdicts, truth: np.ndarray, prompts: np.ndarray
-) -> tuple[list[Agreement | None], Agreement | None]:
-    return agreements(verdicts.probabilities, verdicts.passed, truth, prompts)
 
 
 def _estimates(found: np.ndarray, n: int) -> Agreement:

@@ -78,7 +78,7 @@ def check_judge(config: Config, labels: Labels, *, is_timed: bool = True) -> Jud
         agreement.cross_validated(score, label, prompts, rule.passes_above)
         for rule, score, label in zip(rules, scores.T, truth.T, strict=True)
     ]
-    now, mean = agreement.agreements_of(verdicts, truth, prompts)
+    now, mean = agreement.agreements(scores, verdicts.passed, truth, prompts)
     after, calibrated = agreement.agreements(scores, np.transpose(refitted), truth, prompts)
     if not (mean and calibrated):
         raise AutoRuleError("Too few verdicts came back. Fix the failure above, and try again.")

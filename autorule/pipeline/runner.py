@@ -12,7 +12,7 @@ from autorule.core.models import hide_brief_progress_bars, release_memory
 from autorule.core.run import Recipe, Run, StageFolder
 from autorule.data import Splits
 from autorule.pipeline.settings import check_split, save_config, save_split
-from autorule.pipeline.stages import Stage
+from autorule.pipeline.stages import TABLE, Stage
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,7 @@ class Runner:
         logger.info(f"\n{title}")
         remember()
         folder.start(recipe)
-        # TRL's trainers are shared among ranks, and extraction refuses to be.
-        if is_main_process() or name in ("extract", "sft", "rm", "grpo"):
+        if is_main_process() or TABLE[name].on_every_rank:
             counts = stage.execute()._asdict()
             folder.finish(recipe, {key: n for key, n in counts.items() if n is not None})
         _wait_for_all_ranks()

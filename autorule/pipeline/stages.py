@@ -31,6 +31,7 @@ class Entry:
     writes: str  # Its result, in the run's folder of its name.
     is_wanted: Callable[[Config], object]
     is_opt_in: bool = False
+    on_every_rank: bool = False  # TRL's trainers are shared among ranks; extraction refuses to be.
 
     def build(self, *arguments: Any) -> Any:
         return resolve_name(f"autorule.{self.builder}")(*arguments)
@@ -48,17 +49,18 @@ _ENTRIES = [
     Entry(
         "extract", command="extract", builder="extraction.stage:Extraction",
         settings=("extract", "teacher"), reads=("pairs",), writes="rules.yaml",
-        is_wanted=lambda config: config.rules is None,
+        is_wanted=lambda config: config.rules is None, on_every_rank=True,
     ),
     Entry(
         "sft", command="train", builder="training.sft:Sft",
         settings=("sft", "policy"), reads=("pairs",), writes="model",
-        is_wanted=lambda config: config.sft.enabled,
+        is_wanted=lambda config: config.sft.enabled, on_every_rank=True,
     ),
     Entry(
         "rm", command="train", builder="training.reward_model:RewardModelling",
         settings=("rm", "reward_model"), reads=("pairs", "sft"), writes="model",
         is_wanted=lambda config: config.rm.enabled or config.reward_model.model,
+        on_every_rank=True,
     ),
     Entry(
         "select", command="select", builder="pipeline.refinement:RefinedSelection",
@@ -79,7 +81,7 @@ _ENTRIES = [
         "grpo", command="train", builder="training.grpo:Grpo",
         settings=("grpo", "policy", "second_judge", "distill", *_REWARD),
         reads=("pairs", "rules", "sft", "rm", "distill"), writes="model",
-        is_wanted=lambda config: True,
+        is_wanted=lambda config: True, on_every_rank=True,
     ),
     Entry(
         "eval", command="eval", builder="evaluation.stage:Evaluation",

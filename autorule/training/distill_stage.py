@@ -82,11 +82,7 @@ class Distillation:
     def _draw(self) -> list[dict[str, object]]:
         config, policy = self._config, self._policy()
         encoder, limit = ChatEncoder(policy.chat_tokenizer("policy")), config.grpo.max_prompt_tokens
-        fitting = (
-            prompt
-            for prompt in self._splits.train.prompts
-            if len(encoder.encode(prompt, for_reply=True)) <= limit
-        )
+        fitting = encoder.prompts_within(self._splits.train.prompts, limit)
         if not (prompts := list(islice(cycle(fitting), config.distill.samples))):
             raise UsageError("No training prompt fits grpo.max_prompt_tokens. Raise it.")
         model = load_model(policy, config.hardware, "policy", _BATCH_ROWS)

@@ -170,7 +170,7 @@ class Grpo:
 
     def _fitting(self, prompts: Sequence[Prompt], tokenizer: Any) -> list[Prompt]:
         encoder, limit = ChatEncoder(tokenizer), self._config.grpo.max_prompt_tokens
-        return [each for each in prompts if len(encoder.encode(each, for_reply=True)) <= limit]
+        return list(encoder.prompts_within(prompts, limit))
 
     def _training_prompts(self, tokenizer: Any) -> list[Prompt]:
         if not tokenizer.chat_template:
