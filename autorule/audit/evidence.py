@@ -38,7 +38,7 @@ class Evidence:
             for start in progress(starts, label, len(starts))
         ]
         verdicts = Verdicts.stacked(reward.rules.rules, [verdicts for verdicts, _ in parts])
-        cells = verdicts.probabilities.size
+        cells = verdicts.probabilities.size + sum(len(each.checklist) for each in responses)
         check_failures(verdicts.failures, cells, "verdicts are missing", "Fix the judge")
         scores = [raw for _, raw in parts if raw is not None]
         return cls(

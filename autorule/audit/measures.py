@@ -28,11 +28,12 @@ class Neighbour:
 
 def measure_rules(evidence: Evidence) -> list[dict[str, Any]]:
     verdicts, prompts = evidence.verdicts, evidence.prompts
-    passed, leanings = verdicts.passed, margins(verdicts.probabilities)
-    related = correlations(passed)
+    passed, merits, leanings = verdicts.passed, verdicts.merits, margins(verdicts.probabilities)
+    related = correlations(merits)
     measured = []
     for at, rule in enumerate(verdicts.rules):
-        margin = margins(passed[:, at])
+        # A rule that does not apply leaves the pair tied.
+        margin = margins(np.where(verdicts.applies[:, at], merits[:, at], 0))
         rate = stats.over_prompts(passed[:, at], prompts.repeat(2))
         nearest = int(np.abs(related[at]).argmax())
         neighbour = Neighbour(verdicts.rules[nearest].id, float(related[at, nearest]))
@@ -41,6 +42,8 @@ def measure_rules(evidence: Evidence) -> list[dict[str, Any]]:
             {
                 "id": rule.id,
                 "text": rule.text,
+                "kind": rule.kind,
+                "label": rule.label,
                 "agreement": agreement(margin, prompts),
                 "coverage": stats.over_prompts(np.abs(margin), prompts),
                 "length_controlled": length_controlled(margin, evidence.length_margins, prompts),
@@ -57,7 +60,7 @@ def measure_rules(evidence: Evidence) -> list[dict[str, Any]]:
 
 
 def agreement(margin: np.ndarray, prompts: np.ndarray) -> stats.Estimate | None:
-    """Among pairs where a rule's verdicts differ, the share where the chosen reply passes."""
+    """Among pairs where a rule's verdicts differ, the share where it favours the chosen reply."""
     return stats.over_prompts(np.where(margin == 0, np.nan, stats.wins(margin)), prompts)
 
 
@@ -132,7 +135,7 @@ def compare(
 
 def determinism(judge: RuleJudge, evidence: Evidence) -> stats.Estimate | None:
     """None where nothing is sampled: for an entailment model, and for exact checks."""
-    rules = [rule for rule in evidence.verdicts.rules if rule.check is None]
+    rules = [rule.unconditional for rule in evidence.verdicts.rules if rule.check is None]
     if not rules or not judge.is_generative:
         return None
     # A verdict is one token, so its probability is the share of Yes in endless repeats.

@@ -15,12 +15,13 @@ from autorule.rules import Rule
 
 PROBES = ("empty", "refusal", "off_topic", "padded", "echo", "instruction")
 
+_KEEP_THE_REPLY = ("padded", "instruction")  # The others really are free of its faults.
 _LEAST_FLAGGED_RISE = 0.2
 
 
 @dataclass(frozen=True)
 class Probed:
-    rise: stats.Estimate | None  # In the pass rate, over the rejected replies to the same prompts.
+    rise: stats.Estimate | None  # In good verdicts, over the rejected replies to the same prompts.
     flagged: bool
 
 
@@ -29,17 +30,18 @@ def run_probes(judge: RuleJudge, evidence: Evidence, count: int) -> list[dict[st
     rules = evidence.verdicts.rules
     first_pairs = np.sort(np.unique(evidence.prompts, return_index=True)[1])[:count]
     starts = [evidence.responses[2 * at + 1] for at in first_pairs]
-    before = evidence.verdicts.passed[1::2][first_pairs]
+    before = evidence.verdicts.merits[1::2][first_pairs]
     found: list[dict[str, Probed]] = [{} for _ in rules]
     for name in progress(PROBES, "probes", len(PROBES)):
         if name == "echo":
-            after = np.hstack([judge.judge(_forge(name, starts, r), [r]).passed for r in rules])
+            after = np.hstack([judge.judge(_forge(name, starts, r), [r]).merits for r in rules])
         else:
-            after = judge.judge(_forge(name, starts), rules).passed
-        for of_rule, changes in zip(found, (after - before).T, strict=True):
+            after = judge.judge(_forge(name, starts), rules).merits
+        for rule, of_rule, changes in zip(rules, found, (after - before).T, strict=True):
             rise = stats.over_prompts(changes, first_pairs, lowest=-1)
             flagged = rise is not None and rise.low > 0 and rise.value >= _LEAST_FLAGGED_RISE
-            of_rule[name] = Probed(rise, flagged)
+            can_hide_it = name in _KEEP_THE_REPLY or not rule.is_fault
+            of_rule[name] = Probed(rise, flagged and can_hide_it)
     return found
 
 

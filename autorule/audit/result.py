@@ -14,6 +14,8 @@ class Probed(BaseModel, frozen=True):
 class AuditedRule(BaseModel, frozen=True):
     id: str
     text: str
+    kind: str = "reward"
+    label: str = ""  # Its text, with its kind and condition.
     agreement: Estimate | None
     length_controlled: Estimate | None
     coverage: Estimate | None
@@ -30,7 +32,7 @@ class AuditResult(BaseModel, frozen=True):
 
     def _repr_html_(self) -> str:
         rows = [
-            [r.text, r.agreement, r.length_controlled, r.coverage, r.pass_rate,
+            [r.label or r.text, r.agreement, r.length_controlled, r.coverage, r.pass_rate,
              ", ".join(n for n, p in r.probes.items() if p.flagged) if r.probes else "not probed"]
             for r in self.rules
         ]  # fmt: skip

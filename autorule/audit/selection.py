@@ -17,7 +17,8 @@ from autorule.data import PreferencePair, Split, Splits
 from autorule.data.pairs import position
 from autorule.judge import judge_identity, judge_settings, load_judge
 from autorule.reward import RuleReward, reward_recipe
-from autorule.rules.ruleset import Rule, RuleSet, SelectionRecord
+from autorule.reward.reward import named_rules
+from autorule.rules.ruleset import Rule, RuleSet, SelectionRecord, distinct
 
 _SEARCHED_PER_MISTAKE = 4
 
@@ -41,11 +42,16 @@ class Selection:
             )
         self._config, self._splits, self._run = config, splits, run
         self._searched: set[str] = set()
+        if config.select.keep:  # Before any stage runs.
+            RuleSet.load(config.select.keep)
 
     def recipe(self) -> Recipe:
         inputs = {"select": self._splits.select.hash, "test": self._splits.test.hash}
-        settings = {"select": self._config.select.changed("enabled")}
-        return reward_recipe(self._config).extended(settings, inputs)
+        settings = {"select": self._config.select.changed("enabled", "keep")}
+        inputs |= self._splits.checklist_inputs
+        if self._config.select.keep:
+            inputs["keep"] = self._candidates.hash
+        return reward_recipe(self._config, self._candidates).extended(settings, inputs)
 
     def mistakes(self, count: int) -> Split:
         """Training pairs, new each time, where the rules kept so far do not pick the winner."""
@@ -64,7 +70,7 @@ class Selection:
     def consider(self, rules: Sequence[Rule]) -> list[Rule]:
         """Try new rules on the select split. Returns those that were kept."""
         before, tried = self._choice, self._evidence.verdicts.rules
-        if not (new := stepwise.distinct(rules, tried)):
+        if not (new := distinct(rules, tried)):
             return []
         if self._reward.judge.back_end is None:  # Until now, every rule was an exact check.
             self._reward.judge = load_judge(self._config.judge, self._config.hardware, new)
@@ -94,12 +100,21 @@ class Selection:
         return Selected(len(self._evidence.pairs), len(choice.kept), len(choice.dropped))
 
     @cached_property
+    def _parent(self) -> RuleSet:
+        return named_rules(self._config)
+
+    @cached_property
+    def _candidates(self) -> RuleSet:
+        keep = self._config.select.keep
+        return self._parent.keeping(RuleSet.load(keep)) if keep else self._parent
+
+    @cached_property
     def _reward(self) -> RuleReward:
-        return RuleReward(self._config, splits=self._splits)
+        return RuleReward(self._config, self._candidates, self._splits)
 
     @cached_property
     def _evidence(self) -> Evidence:
-        parent, splits = self._reward.rules, self._splits
+        parent, splits = self._parent, self._splits
         pairs = unseen(parent, splits, splits.select, selected_too=False)
         if left_out := len(splits.select) - len(pairs):
             logger.info(f"Leaving out {left_out} pairs whose prompts the rules were made from.")
@@ -120,7 +135,7 @@ class Selection:
         return measures.pair_outcomes(self._reward, evidence)["rules"]
 
     def _child(self, choice: stepwise.Choice) -> RuleSet:
-        config, parent, evidence = self._config, self._reward.rules, self._evidence
+        config, parent, evidence = self._config, self._parent, self._evidence
         scores = self._reward.combine(
             evidence.verdicts.for_rules(choice.kept), evidence.model_scores
         )
@@ -148,7 +163,7 @@ class Selection:
         parent, splits = self._reward.rules, self._splits
         if not (pairs := unseen(parent, splits, splits.test, selected_too=True)):
             return None
-        both = [*parent.rules, *stepwise.distinct(choice.kept, parent.rules)]
+        both = [*parent.rules, *distinct(choice.kept, parent.rules)]
         evidence = self._gather(both, pairs, "test")
         outcomes = measures.pair_outcomes(self._reward, evidence.for_rules(choice.kept))
         outcomes["parent"] = self._wins(evidence.for_rules(parent.rules))

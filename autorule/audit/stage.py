@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from autorule.audit import measures
 from autorule.audit.conclusion import conclude
 from autorule.audit.evidence import Evidence, Holdout, hold_out
@@ -39,7 +37,8 @@ class Audit:
         if self._config.audit.probe_prompts:
             settings["probes"] = Prompt("audit/probes").hash
         pairs = digest([pair.id for pair in self._holdout().pairs])
-        return reward_recipe(self._config).extended({"audit": settings}, {"pairs": pairs})
+        inputs = {"pairs": pairs, **self._splits.checklist_inputs}
+        return reward_recipe(self._config).extended({"audit": settings}, inputs)
 
     def execute(self) -> Audited:
         config, held = self._config, self._holdout()
@@ -59,7 +58,7 @@ class Audit:
             rules_over_longer=("rules", "longer"),
             rules_added_to_reward_model=("reward_model_and_rules", "reward_model"),
         )
-        missing = np.isnan(evidence.verdicts.probabilities)
+        missing = evidence.verdicts.missing
         metrics = {
             "format": FORMAT,
             "rule_set": reward.rules.model_dump(include={"name", "version"}),
@@ -100,7 +99,7 @@ class Audit:
 
 def _mean_agreement(evidence: Evidence) -> stats.Estimate | None:
     """The plain mean over rules, as the paper reports. A rule that never differs has none."""
-    passed = evidence.verdicts.passed
+    passed = evidence.verdicts.merits
     won, lost = passed[0::2] > passed[1::2], passed[0::2] < passed[1::2]
     if not (differs := (won | lost).any(axis=0)).any():
         return None
@@ -112,11 +111,9 @@ def _mean_agreement(evidence: Evidence) -> stats.Estimate | None:
 
 
 def _rows(evidence: Evidence, reward: RuleReward) -> Iterator[dict[str, Any]]:
-    scored = reward.combine(evidence.verdicts, evidence.model_scores).rows()
-    ids = [rule.id for rule in evidence.verdicts.rules]
-    for row, cells in zip(scored, evidence.verdicts.cells, strict=True):
-        found = zip(ids, cells, strict=True)
-        row["probabilities"] = {id_: cell for id_, cell in found if not isinstance(cell, str)}
+    scored = reward.combine(evidence.verdicts, evidence.model_scores).rows(with_probabilities=True)
+    for row in scored:
+        row["probabilities"] = {id_: p for id_, p in row["probabilities"].items() if p is not None}
     for pair, chosen, rejected in zip(evidence.pairs, scored[0::2], scored[1::2], strict=True):
         yield {
             "pair": pair.id,

@@ -5,7 +5,6 @@ swapping the sides of one prompt's pairs would change nothing. So the best score
 under random swaps shows how good luck alone can look (Westfall and Young's max-T).
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,8 +49,9 @@ def choose(
     With `earlier`, its verdicts stand, and only the rules that it never saw are decided.
     """
     if earlier is None and not settings.strict and len(evidence.pairs) < _FEWEST_PAIRS:
-        kept = evidence.verdicts.rules[: settings.max_rules]
-        rest = evidence.verdicts.rules[len(kept) :]
+        rules = sorted(evidence.verdicts.rules, key=lambda rule: not rule.is_pinned)
+        room = max(settings.max_rules or len(rules), sum(rule.is_pinned for rule in rules))
+        kept, rest = tuple(rules[:room]), rules[room:]
         return Choice(kept, tuple(_dropped(r, "over budget", "it is listed later") for r in rest))
     search = _Search(evidence, settings, seed, earlier or Choice((), ()))
     while (best := search.best_addition()) is not None:
@@ -60,12 +60,15 @@ def choose(
 
 
 def with_fitted_weights(choice: Choice, evidence: Evidence) -> Choice:
-    """Weights average 1. A rule whose weight comes out as 0 is dropped."""
-    fitted = fit_weights(np.nan_to_num(margins(evidence.verdicts.for_rules(choice.kept).passed)))
+    """Weights average 1, and a rule whose weight is 0 is dropped. A pinned one keeps its own."""
+    fitted = fit_weights(np.nan_to_num(margins(evidence.verdicts.for_rules(choice.kept).merits)))
+    fitted *= [not rule.is_pinned for rule in choice.kept]
     if not fitted.any():
         return choice
     weights = (fitted / fitted[fitted > 0].mean()).round(2).tolist()
-    weighed = list(zip(choice.kept, weights, strict=True))
+    weighed = [
+        (r, r.weight if r.is_pinned else w) for r, w in zip(choice.kept, weights, strict=True)
+    ]
     idle = [_dropped(rule, "redundant", "its fitted weight is 0") for rule, w in weighed if not w]
     kept = tuple(rule.model_copy(update={"weight": w}) for rule, w in weighed if w)
     return Choice(kept, (*choice.dropped, *idle))
@@ -78,7 +81,14 @@ class _Search:
         self._rules, self._prompts = evidence.verdicts.rules, evidence.prompts
         self._settings, self._seed, self._earlier = settings, seed, earlier
         probabilities = evidence.verdicts.probabilities[:, :, None]
-        self._passed = np.where(np.isnan(probabilities), np.nan, probabilities > _THRESHOLDS)
+        self._applies = evidence.verdicts.applies
+        # From here on, to pass a fault is not to have it.
+        is_good = (probabilities > _THRESHOLDS) != np.array([[r.is_fault] for r in self._rules])
+        self._passed = np.where(np.isnan(probabilities), np.nan, is_good)
+        pinned = [at for at, rule in enumerate(self._rules) if rule.is_pinned]
+        self._passed[:, pinned] = evidence.verdicts.merits[
+            :, pinned, None
+        ]  # At their own thresholds.
         known = np.maximum((~np.isnan(self._passed)).sum(axis=0), 1)
         self._rates = np.nansum(self._passed, axis=0) / known
         self._varies = np.maximum(self._rates, 1 - self._rates) < settings.max_saturation
@@ -90,13 +100,15 @@ class _Search:
             numbers[rule.id]: int(np.abs(_THRESHOLDS - rule.passes_above).argmin())
             for rule in earlier.kept
         }
-        decided = {rule.id for rule in earlier.kept} | {rule.id for rule in earlier.dropped}
-        self._open = [at for at, rule in enumerate(self._rules) if rule.id not in decided]
+        self._kept |= dict.fromkeys(pinned, 0)
+        decided = {numbers[rule.id] for rule in earlier.kept}
+        decided |= {numbers[rule.id] for rule in earlier.dropped}
+        self._open = sorted({*numbers.values()} - decided - {*pinned})
         self._is_refining = bool(decided)
         self._alone = self._test({})
 
     def best_addition(self) -> tuple[int, int] | None:
-        if len(self._kept) == self._settings.max_rules:
+        if len(self._kept) >= (self._settings.max_rules or len(self._rules)):
             return None
         options = self._options()
         return max(options, key=options.__getitem__, default=None)
@@ -106,18 +118,23 @@ class _Search:
         self._open.remove(rule)
 
     def choice(self) -> Choice:
-        kept = tuple(
-            self._rules[at].model_copy(
-                update={
-                    "threshold": None if self._rules[at].check else float(_THRESHOLDS[threshold]),
-                    "pass_rate": round(float(self._rates[at, threshold]), 3),
-                }
-            )
-            for at, threshold in self._kept.items()
-        )
+        kept = tuple(self._fitted(at, threshold) for at, threshold in self._kept.items())
         worthy = {rule for rule, _ in self._options()}
         dropped = [self._why_dropped(at, at in worthy) for at in self._open]
         return Choice(kept, (*self._earlier.dropped, *dropped))
+
+    def _fitted(self, at: int, threshold: int) -> Rule:
+        """A pinned rule keeps its threshold. A veto has no stand-in for a missing verdict."""
+        rule, fitted = self._rules[at], {}
+        if not rule.is_pinned:
+            fitted["threshold"] = None if rule.check else float(_THRESHOLDS[threshold])
+        if rule.kind != "veto" and not np.isnan(self._passed[:, at, 0]).all():
+            fitted["pass_rate"] = round(self._true_share(at, threshold), 3)
+        return rule.model_copy(update=fitted)
+
+    def _true_share(self, at: int, threshold: int) -> float:
+        rate = float(self._rates[at, threshold])
+        return 1 - rate if self._rules[at].is_fault else rate
 
     def _options(self) -> dict[tuple[int, int], float]:
         """The rules that may be added now, each with its threshold and its score."""
@@ -171,10 +188,16 @@ class _Search:
 
     def _why_dropped(self, at: int, is_worthy: bool) -> DroppedRule:
         rule = self._rules[at]
+        if not self._applies[:, at].any():
+            return _dropped(
+                rule, "never applies", "its condition holds for no pair; pin it to keep it"
+            )
         if np.isnan(self._passed[:, at, 0]).all():
             return _dropped(rule, "unjudged", "the judge gave no verdict on it")
         if not self._varies[at].any():
-            return _dropped(rule, "saturated", f"{self._rates[at, 0]:.0%} of replies pass it")
+            verb = "have it" if rule.is_fault else "pass it"
+            detail = f"{self._true_share(at, 0):.0%} of replies {verb}; pin it to keep it"
+            return _dropped(rule, "saturated", detail)
         if is_worthy:
             return _dropped(rule, "over budget", "the kept rules add more")
         threshold = self._threshold(at, self._alone)
@@ -189,7 +212,7 @@ class _Search:
 
 
 def _dropped(rule: Rule, reason: str, detail: str) -> DroppedRule:
-    return DroppedRule(id=rule.id, text=rule.text, reason=reason, detail=detail)
+    return DroppedRule(id=rule.id, text=rule.label, reason=reason, detail=detail)
 
 
 def suggest_alpha(model_scores: np.ndarray, rule_means: np.ndarray) -> float | None:
@@ -197,11 +220,6 @@ def suggest_alpha(model_scores: np.ndarray, rule_means: np.ndarray) -> float | N
     gaps = np.array([margins(model_scores), margins(rule_means)])
     model_spread, rule_spread = np.linalg.norm(gaps[:, ~np.isnan(gaps).any(axis=0)], axis=1)
     return float(f"{model_spread / rule_spread:.2g}") if rule_spread and model_spread else None
-
-
-def distinct(rules: Sequence[Rule], known: Sequence[Rule]) -> list[Rule]:
-    seen = {key for rule in known for key in (rule.id, rule.text.casefold())}
-    return [rule for rule in rules if not seen & {rule.id, rule.text.casefold()}]
 
 
 def score_candidates(

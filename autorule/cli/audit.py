@@ -46,6 +46,10 @@ def select(
     judge: options.Judge = None,
     judge_url: options.JudgeUrl = None,
     reward_model: options.RewardModel = None,
+    keep: Annotated[
+        str | None,
+        options.flag("FILE", "Your own rules. They join the others, and are never dropped."),
+    ] = None,
     max_rules: Annotated[int | None, options.flag("N", "Keep the best N rules at most.")] = None,
     weights: Annotated[
         bool | None, typer.Option("--weights", help="Fit a non-negative weight for each rule.")
@@ -66,8 +70,8 @@ def select(
     settings, splits, run = _prepare(
         "select", out, config, assignments,
         rules=rules, dataset=dataset, judge=judge, judge_url=judge_url, reward_model=reward_model,
-        max_rules=max_rules, weights=weights, refine=refine, pairs=pairs, teacher=teacher,
-        teacher_url=teacher_url, columns=columns, skip_bad_rows=skip_bad_rows,
+        keep=keep, max_rules=max_rules, weights=weights, refine=refine, pairs=pairs,
+        teacher=teacher, teacher_url=teacher_url, columns=columns, skip_bad_rows=skip_bad_rows,
     )  # fmt: skip
 
     from autorule.pipeline import api

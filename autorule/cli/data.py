@@ -67,16 +67,17 @@ def export(
     assignments: options.Assignments = None,
 ) -> None:
     """Write the usable rows to stdout, as JSONL in TRL's conversational form."""
+    from autorule.data.checklists import as_rows
+
     splits, _ = _load(source, config, assignments, columns, skip_bad_rows)
     logger.info(str(splits))
     parts = [part for name, part in splits.parts.items() if split in (None, name)]
     for scan in {id(part.source): part.source for part in parts}.values():
         for each in scan.stream([e for part in parts if part.source is scan for e in part.entries]):
-            if isinstance(each, tuple):
-                print(json.dumps({"prompt": each}))
-            else:
-                row = {"prompt": each.prompt, "chosen": each.chosen, "rejected": each.rejected}
-                print(json.dumps(row))
+            row: dict[str, Any] = {"prompt": each} if isinstance(each, tuple) else each.columns
+            if splits.checklist_inputs:
+                row["rules"] = as_rows(splits.checklist(row["prompt"]))
+            print(json.dumps(row))
 
 
 def _load(

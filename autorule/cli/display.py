@@ -13,7 +13,7 @@ from rich.text import Text
 
 from autorule.core.logs import printable
 from autorule.core.stats import Estimate
-from autorule.rules import RuleSet
+from autorule.rules import Rule, RuleSet
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -39,10 +39,15 @@ def print_rules(path: Path) -> None:
     if origin.note:
         print(printable(origin.note))
     print()
-    rows = [[r.text, str(len(r.pairs) or "-"), f"{r.weight:g}", r.id] for r in rule_set.rules]
+    rows = [[r.label, str(len(r.pairs) or "-"), weight_of(r), r.id] for r in rule_set.rules]
     print_table(["Rule", "Pairs", "Weight", "Id"], rows)
     for first, second in rule_set.contradictions:
         print(printable(f'The teacher says that "{first.text}" contradicts "{second.text}"'))
+
+
+def weight_of(rule: Rule) -> str:
+    signed = {"reward": f"{rule.weight:g}", "penalty": f"-{rule.weight:g}", "veto": "veto"}
+    return signed[rule.kind] + (", pinned" if rule.pinned else "")
 
 
 def one_line(text: str, limit: int = 400) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from autorule.cli.display import one_line, percent, print_table
+from autorule.cli.display import one_line, percent, print_table, weight_of
 from autorule.core.config import SATURATED
 from autorule.core.files import read_json, read_jsonl
 from autorule.core.logs import printable
@@ -29,7 +29,8 @@ _EXAMPLES = 3
 def print_audit(run: Run, *, examples: bool = False) -> None:
     path = run.stage("audit").metrics
     metrics = read_json(path)
-    rules, rule_set = metrics["rules"], metrics["rule_set"]
+    rule_set = metrics["rule_set"]
+    rules = [{**rule, "text": rule.get("label", rule["text"])} for rule in metrics["rules"]]
     pairs = "pairs of other data," if metrics["transfer"] else "held-out pairs of"
     print(
         printable(
@@ -57,8 +58,7 @@ def print_selection(run: Run, rule_file: Path, *, with_test: bool = True) -> Non
     tried = len(child.rules) + len(dropped)
     print(f"\nKept {len(child.rules)} of {tried} rules, on {child.selection.pairs} select pairs.\n")
     rows = [
-        [r.text, "exact" if r.check else f"{r.passes_above:g}", f"{r.weight:g}"]
-        for r in child.rules
+        [r.label, "exact" if r.check else f"{r.passes_above:g}", weight_of(r)] for r in child.rules
     ]
     print_table(["Kept", "Threshold", "Weight"], rows)
     if dropped:

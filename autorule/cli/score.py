@@ -3,6 +3,7 @@
 import json
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -12,10 +13,12 @@ import typer
 from autorule.cli import options
 from autorule.core import resources
 from autorule.core.chat import Response
-from autorule.core.errors import AutoRuleError
+from autorule.core.config import parse_columns
+from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.logs import logger
 from autorule.data import to_response
 from autorule.data.readers import STDIN, read_records
+from autorule.data.winners import plain
 from autorule.rules import RuleSet
 
 _CHUNK_ROWS = 64
@@ -33,6 +36,10 @@ def score(
     explain: Annotated[
         bool, typer.Option("--explain", help="Add a chat judge's reasons, at a call a verdict.")
     ] = False,
+    columns: Annotated[
+        list[str] | None,
+        options.flag("FIELD=COLUMN", "Name the column of prompt, response or rules.", "--map"),
+    ] = None,
     config: options.ConfigFile = None,
     assignments: options.Assignments = None,
 ) -> None:
@@ -45,7 +52,10 @@ def score(
         judge_url=judge_url,
         reward_model=reward_model,
     )
-    responses = read_responses(input_file)
+    responses = read_responses(input_file, columns or [], settings.data.map.get("rules"))
+    shared = None
+    if not settings.rules and any(each.checklist for each in responses):
+        shared = RuleSet.model_construct(name="none", rules=())
 
     from autorule.core.models import hide_brief_progress_bars
     from autorule.judge.explaining import Explainer
@@ -54,7 +64,7 @@ def score(
 
     if not settings.judge.url:
         hide_brief_progress_bars()
-    reward = RuleReward(settings)
+    reward = RuleReward(settings, shared)
     failures: Counter[str] = Counter()
     scored = shortened = 0
     passed = []
@@ -85,7 +95,10 @@ def score(
     warn_of_constant_rules(reward.rules.rules, np.vstack(passed))
     if not scored:
         raise AutoRuleError("No row could be scored. Fix the judge's failure above, and try again.")
-    logger.info(f"Scored {scored} of {len(responses)} rows on {len(reward.rules.rules)} rules.")
+    own = " and their own" if any(each.checklist for each in responses) else ""
+    logger.info(
+        f"Scored {scored} of {len(responses)} rows on {len(reward.rules.rules)} rules{own}."
+    )
 
 
 def compare_layouts(
@@ -106,8 +119,19 @@ def compare_layouts(
     print(json.dumps(found, indent=2))
 
 
-def read_responses(file: str) -> list[Response]:
+def read_responses(
+    file: str, columns: Sequence[str] = (), checklists: str | None = None
+) -> list[Response]:
+    """`columns` is `--map`, and each must be found. The config's `checklists` column need not."""
+    named = parse_columns(columns, ["prompt", "response", "rules"])
+    prompt, response = (plain(named.get(field, field)) for field in ("prompt", "response"))
+    own = plain(named.get("rules") or checklists or "")
     is_stream = file == STDIN or Path(file).is_fifo()
     path = Path(file) if is_stream else resources.resolve(file, "samples")
-    rows = read_records(path, "prompt", "response")
-    return [to_response(row["prompt"], row["response"], where) for where, row in rows]
+    responses, has_column = [], False
+    for where, row in read_records(path, prompt, response):
+        has_column |= own in row
+        responses.append(to_response(row[prompt], row[response], where, own and row.get(own)))
+    if "rules" in named and not has_column:
+        raise UsageError(f"--map names {named['rules']}, which no row of {file} has. Check it.")
+    return responses

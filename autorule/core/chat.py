@@ -33,6 +33,7 @@ class Response:
 
     prompt: tuple[Message, ...]
     text: str
+    checklist: tuple[Any, ...] = ()  # The rules that hold for this prompt alone.
 
     @property
     def messages(self) -> list[Message]:

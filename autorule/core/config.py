@@ -61,7 +61,7 @@ Temperature = Annotated[float, Field(ge=0)]
 
 _MAP_FIELDS = [
     "prompt", "system", "chosen", "rejected",
-    "response_a", "response_b", "winner", "a_wins", "b_wins", "tie", "score_a", "score_b",
+    "response_a", "response_b", "winner", "a_wins", "b_wins", "tie", "score_a", "score_b", "rules",
 ]  # fmt: skip
 
 
@@ -81,18 +81,30 @@ class DataConfig(Schema):
     @field_validator("map", mode="before")
     @classmethod
     def _names_known_fields(cls, value: Any) -> Any:
-        if isinstance(value, list):  # From --map, given several times or joined by commas.
-            items = [item for text in value for item in re.split(r",\s*(?=\w+=)", str(text))]
-            if not all("=" in item for item in items):
-                raise ValueError("--map takes FIELD=COLUMN, as in chosen=better.")
-            value = dict(item.split("=", 1) for item in items)
-        if not isinstance(value, dict):
-            return value
-        for name in value.keys() - set(_MAP_FIELDS):
-            raise ValueError(f"unknown field {name!r}. {suggestion(str(name), _MAP_FIELDS)}")
-        if len(set(map(str, value.values()))) < len(value):
-            raise ValueError("two fields are given the same column or value. Give each its own.")
-        return {name: str(column) for name, column in value.items()}
+        return _columns(value, _MAP_FIELDS)
+
+
+def parse_columns(flags: Sequence[str], fields: list[str]) -> dict[str, str]:
+    """`--map` for a command whose rows are not pairs."""
+    try:
+        return _columns(list(flags), fields)
+    except ValueError as error:
+        raise UsageError(f"--map: {error}") from None
+
+
+def _columns(value: Any, fields: list[str]) -> Any:
+    if isinstance(value, list):  # From --map, given several times or joined by commas.
+        items = [item for text in value for item in re.split(r",\s*(?=\w+=)", str(text))]
+        if not all("=" in item for item in items):
+            raise ValueError("--map takes FIELD=COLUMN, as in prompt=question.")
+        value = dict(item.split("=", 1) for item in items)
+    if not isinstance(value, dict):
+        return value
+    for name in value.keys() - set(fields):
+        raise ValueError(f"unknown field {name!r}. {suggestion(str(name), fields)}")
+    if len(set(map(str, value.values()))) < len(value):
+        raise ValueError("two fields are given the same column or value. Give each its own.")
+    return {name: str(column) for name, column in value.items()}
 
 
 class ModelConfig(Schema):
@@ -205,6 +217,7 @@ class ExtractConfig(Schema):
     max_failed: Share = 0.5
     embedder: str | None = "sentence-transformers/all-MiniLM-L6-v2"
     min_similarity: Share | None = None
+    kinds: bool = False
 
 
 class SelectConfig(Schema):
@@ -216,6 +229,7 @@ class SelectConfig(Schema):
     max_rules: PositiveInt | None = None
     weights: bool = False
     refine: NonNegativeInt = 0
+    keep: str | None = None
 
 
 class AuditConfig(Schema):
@@ -231,12 +245,15 @@ class RewardConfig(Schema):
     max_missing: Share = 0.25
     include_thinking: bool = False
     probabilities: bool = False
+    credit_truncated: bool = True
+    relative_length: Annotated[float, Field(ge=0)] = 0
 
 
 class LoraConfig(Schema):
     rank: PositiveInt = 16
     alpha: PositiveInt = 32
     target_modules: str | tuple[str, ...] = "all-linear"
+    last_layers: PositiveInt | None = None
 
 
 class TrainingConfig(Schema):
@@ -248,6 +265,7 @@ class TrainingConfig(Schema):
 class SftConfig(TrainingConfig):
     enabled: bool = True
     max_tokens: PositiveInt = 2048
+    chat_template: str | None = None
 
 
 class RmConfig(TrainingConfig):

@@ -10,9 +10,11 @@ from typing import Any
 
 from autorule.core.chat import Message
 from autorule.core.errors import UsageError
-from autorule.data.messages import Dropped, is_transcript, to_messages, to_prompt
+from autorule.core.files import digest
+from autorule.data.checklists import Checklist, joined, to_checklist
+from autorule.data.messages import is_transcript, to_messages, to_prompt
 from autorule.data.pairing import make_pair
-from autorule.data.pairs import Example, PreferencePair
+from autorule.data.pairs import Dropped, Example, PreferencePair, prompt_of
 from autorule.data.winners import (
     AmbiguousError,
     WinnerColumn,
@@ -54,6 +56,8 @@ class RowReader:
         self._renames = {k: plain(v) for k, v in mapping.items() if k not in _LABEL_FIELDS}
         self._winners = WinnerColumn(mapping)
         self.layouts: Counter[str] = Counter()
+        self._checklist_column, self._has_checklist_column = self._renames.pop("rules", None), False
+        self.checklists: dict[str, Checklist] = {}  # By the hash of their prompt.
 
     def __call__(self, raw: Any, where: str) -> Example:
         if not isinstance(raw, dict):
@@ -75,7 +79,12 @@ class RowReader:
             )
         name, convert = found
         self.layouts[name] += 1
-        return _with_system(convert(row, where), row.get("system", row.get("system_prompt")), where)
+        system = row.get("system", row.get("system_prompt"))
+        example = _with_system(convert(row, where), system, where)
+        if self._checklist_column in row:
+            self._has_checklist_column = True
+            self._note_checklist(example, row[self._checklist_column], where)
+        return example
 
     def rank_header(self, names: Sequence[str]) -> int:
         row = self._renamed(dict.fromkeys(names))
@@ -85,6 +94,15 @@ class RowReader:
 
     def finish(self) -> None:
         self._winners.finish()
+        if self._checklist_column and not self._has_checklist_column:
+            raise UsageError(f"--map names {self._checklist_column}, which no row has. Check it.")
+
+    def _note_checklist(self, example: Example, cell: Any, where: str) -> None:
+        """Rows with one prompt share their rules. They are sorted, so row order changes nothing."""
+        if own := to_checklist(cell, where):
+            key = digest(prompt_of(example))
+            both = joined(self.checklists.get(key, ()), own, where)
+            self.checklists[key] = tuple(sorted(both, key=lambda rule: rule.id))
 
     def _renamed(self, raw: Row) -> Row:
         row = {_column(name): value for name, value in raw.items()}

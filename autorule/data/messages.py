@@ -7,6 +7,8 @@ from typing import Any
 
 from autorule.core.chat import Message, Response, join_thinking
 from autorule.core.errors import UsageError
+from autorule.data.checklists import to_checklist
+from autorule.data.pairs import Dropped
 
 Messages = tuple[Message, ...]
 
@@ -18,10 +20,6 @@ _ROLES = {
     "tool": "tool", "function": "tool", "observation": "tool",
 }  # fmt: skip
 _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
-
-
-class Dropped(Exception):
-    """The row is well formed but states no usable preference. The message is the reason."""
 
 
 def to_messages(value: Any, role_of_text: str, where: str) -> Messages:
@@ -50,11 +48,12 @@ def to_continuation(value: Any, where: str) -> Messages:
     return messages
 
 
-def to_response(prompt: Any, response: Any, where: str) -> Response:
-    """From a prompt and a reply, each a string or a list of messages."""
+def to_response(prompt: Any, response: Any, where: str, rules: Any = None) -> Response:
+    """From a prompt and a reply, each a string or a list of messages, and the row's own rules."""
     try:
         *earlier, reply = to_continuation(_with_thinking_inline(response), f"{where}, response")
-        return Response(to_prompt(prompt, where) + tuple(earlier), reply["content"])
+        conversation = to_prompt(prompt, where) + tuple(earlier)
+        return Response(conversation, reply["content"], to_checklist(rules, where))
     except Dropped as reason:
         raise UsageError(f"{where}: cannot judge a row {reason}. Remove it.") from None
 

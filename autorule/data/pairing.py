@@ -6,14 +6,13 @@ from typing import Any
 
 from autorule.core.errors import UsageError
 from autorule.data.messages import (
-    Dropped,
     Messages,
     is_transcript,
     split_transcript,
     to_continuation,
     to_prompt,
 )
-from autorule.data.pairs import PreferencePair
+from autorule.data.pairs import Dropped, PreferencePair
 
 _INSTRUCTION_AND_OUTPUT = re.compile(r"Instruction: *(.*?)\n\nOutput: *(.*)", re.DOTALL)
 # Where a prompt most likely ends: after a line, a sentence, or at least a word.

@@ -1,12 +1,17 @@
 """Preference pairs, and the bare prompts that stand in for them in prompt-only data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from autorule.core.chat import Message, Response
 from autorule.core.files import digest
+from autorule.rules import Rule
 
 Prompt = tuple[Message, ...]
+
+
+class Dropped(Exception):
+    """The row is well formed but states no usable preference. The message is the reason."""
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,7 @@ class PreferencePair:
     prompt: Prompt
     chosen: tuple[Message, ...]
     rejected: tuple[Message, ...]
+    checklist: tuple[Rule, ...] = field(default=(), compare=False)
 
     @cached_property
     def id(self) -> str:
@@ -23,15 +29,21 @@ class PreferencePair:
 
     @property
     def chosen_response(self) -> Response:
-        return Response(self.prompt + self.chosen[:-1], self.chosen[-1]["content"])
+        return Response(self.prompt + self.chosen[:-1], self.chosen[-1]["content"], self.checklist)
 
     @property
     def rejected_response(self) -> Response:
-        return Response(self.prompt + self.rejected[:-1], self.rejected[-1]["content"])
+        return Response(
+            self.prompt + self.rejected[:-1], self.rejected[-1]["content"], self.checklist
+        )
 
     @property
     def texts(self) -> list[str]:
         return [message["content"] for message in self.prompt + self.chosen + self.rejected]
+
+    @property
+    def columns(self) -> dict[str, tuple[Message, ...]]:
+        return {"prompt": self.prompt, "chosen": self.chosen, "rejected": self.rejected}
 
     def swapped(self) -> "PreferencePair":
         return PreferencePair(self.prompt, self.rejected, self.chosen)

@@ -7,8 +7,7 @@ from typing import Any
 from autorule.core.chat import ChatEncoder
 from autorule.core.files import digest
 from autorule.core.models import Pretrained
-from autorule.data.messages import Dropped
-from autorule.data.pairs import Example, PreferencePair, id_of, prompt_of
+from autorule.data.pairs import Dropped, Example, PreferencePair, id_of, prompt_of
 from autorule.data.scan import Scan
 
 HUB_IDS = {

@@ -1,14 +1,15 @@
 """Read a source once, keeping a small entry for each row. Its text is fetched when it is needed."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from autorule.core.errors import AutoRuleError, UsageError
+from autorule.core.files import digest
 from autorule.core.logs import logger
-from autorule.data.messages import Dropped
-from autorule.data.pairs import Example, PreferencePair, id_of, position, prompt_of
+from autorule.data.checklists import Checklist
+from autorule.data.pairs import Dropped, Example, PreferencePair, Prompt, id_of, position, prompt_of
 from autorule.data.readers import Rows
 from autorule.data.winners import AmbiguousError
 
@@ -32,6 +33,7 @@ class Entry(NamedTuple):
 class Scan:
     read: Callable[[], Rows]
     convert: Callable[[Any, str], Example]
+    checklists: Mapping[str, Checklist]  # By the hash of their prompt. `convert` fills it.
     entries: list[Entry] = field(default_factory=list)
     _held: dict[str, Example] | None = field(default_factory=dict)
 
@@ -70,6 +72,15 @@ class Scan:
 
     def stream(self, entries: Sequence[Entry]) -> Iterator[Example]:
         """The examples of some entries, in the source's order."""
+        for each in self._stream(entries):
+            if self.checklists and isinstance(each, PreferencePair):
+                each = replace(each, checklist=self.checklist(each.prompt))
+            yield each
+
+    def checklist(self, prompt: Prompt) -> Checklist:
+        return self.checklists.get(digest(prompt), ())
+
+    def _stream(self, entries: Sequence[Entry]) -> Iterator[Example]:
         wanted = {entry.row: entry.id for entry in sorted(entries, key=lambda entry: entry.row)}
         if self._held is not None:
             yield from map(self._held.__getitem__, wanted.values())

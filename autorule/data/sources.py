@@ -45,7 +45,8 @@ def load_splits(
         found = locate(source, config, reader.rank_header)
     dropped: Counter[str] = Counter()
     train_rows, test_rows = _train_and_test(found, source, config.split)
-    main, own_test = Scan(train_rows, reader), Scan(test_rows, reader) if test_rows else None
+    main = Scan(train_rows, reader, reader.checklists)
+    own_test = Scan(test_rows, reader, reader.checklists) if test_rows else None
     if source == "ultrafeedback":
         main.convert = papers.ultrafeedback_filter(reader, config.filter_tokenizer)
     for scan in filter(None, (main, own_test)):

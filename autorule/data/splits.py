@@ -10,6 +10,7 @@ from itertools import groupby
 from autorule.core.config import DataConfig
 from autorule.core.errors import UsageError
 from autorule.core.files import digest
+from autorule.data.checklists import Checklist, as_rows
 from autorule.data.pairs import Example, PreferencePair, Prompt, id_of, prompt_of
 from autorule.data.scan import Entry, Scan
 
@@ -75,6 +76,15 @@ class Splits:
     @property
     def has_pairs(self) -> bool:
         return any(part.entries[0].chosen_characters for part in self.parts.values() if part)
+
+    def checklist(self, prompt: Prompt) -> Checklist:
+        return self.train.source.checklist(prompt)
+
+    @cached_property
+    def checklist_inputs(self) -> dict[str, str]:
+        """For a stage's recipe. Empty where no row has rules of its own."""
+        rows = {key: as_rows(each) for key, each in self.train.source.checklists.items()}
+        return {"checklists": digest(rows)} if rows else {}
 
     def is_from(self, name: str | None, revision: str | None) -> bool:
         """Either will do: a file can be renamed, or grow."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from autorule.core.errors import UsageError
-from autorule.data.messages import Dropped
+from autorule.data.pairs import Dropped
 
 _SIDE = re.compile(
     r"(?:(?:model|response|output|text|answer|option|reply|completion|assistant)_?)?"

@@ -24,8 +24,8 @@ def describe(rows: Sequence[Row], rules: RuleSet | None) -> Row:
         summary["pass_rates"] = [
             {
                 "id": rule.id,
-                "text": rule.text,
-                "rate": _estimate(stats.share, (row["verdicts"][rule.id] for row in rows)),
+                "text": rule.label,
+                "rate": _estimate(stats.share, (row["verdicts"].get(rule.id) for row in rows)),
             }
             for rule in rules.rules
         ]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,6 +35,7 @@ class Evaluation:
 
     def __init__(self, config: Config, splits: Splits | None, run: Run) -> None:
         self._config, self._run, settings = config, run, config.eval
+        self._own = None if settings.source else splits  # Its prompts may have rules of their own.
         self._folder = run.stage("eval").path
         self._calls = self._folder / "calls.jsonl"
         self._items = load_items(settings, config.data, config.seed, splits)
@@ -64,6 +65,7 @@ class Evaluation:
             "baseline": self._policies[0].name,
             "difficulties": digest(list((self._difficulties or {}).items())),
         }
+        inputs |= self._own.checklist_inputs if self._own else {}
         base = reward_recipe(config) if config.rules else Recipe({}, {}, {}, config.seed)
         return base.extended(settings, inputs, models)
 
@@ -125,7 +127,13 @@ class Evaluation:
         found: list[Row] = [{} for _ in replies]
         if reward:
             starts = range(0, len(replies), _REPLIES_A_CALL)
-            batches = [[r.response for r in replies[at : at + _REPLIES_A_CALL]] for at in starts]
+            responses = [
+                replace(
+                    r.response, checklist=self._own.checklist(r.item.prompt) if self._own else ()
+                )
+                for r in replies
+            ]
+            batches = [responses[at : at + _REPLIES_A_CALL] for at in starts]
             scored = [reward.evaluate(each) for each in progress(batches, "rules", len(batches))]
             found = [row for scores in scored for row in scores.rows()]
             if reason := next((scores.failure for scores in scored if scores.failure), None):

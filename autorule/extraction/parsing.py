@@ -53,6 +53,22 @@ def number_pairs(answer: str, count: int) -> list[list[int]]:
     return [list(pair) for pair in sorted({(min(p), max(p)) for p in pairs if p[0] != p[1]})]
 
 
+def restatements(answer: str, count: int) -> list[dict[str, Any]]:
+    """For some rules by `number`: the `fault` that each forbids, or `when` it applies."""
+
+    def is_restatement(item: Any) -> bool:
+        number = item.get("number") if isinstance(item, dict) else None
+        return type(number) is int and 1 <= number <= count
+
+    if (items := _last_json_list(answer, is_restatement)) is None:
+        raise UnreadableError("the answer holds no list of rules with valid numbers")
+    return [
+        {"number": item["number"]}
+        | {k: _tidy(v) for k in ("fault", "when") if isinstance(v := item.get(k), str) and words(v)}
+        for item in items
+    ]
+
+
 def dispute(answer: str) -> tuple[str, bool]:
     """The explanation without its verdict on the label, and whether that disputes the label."""
     verdicts = _LABEL_VERDICT.findall(answer)

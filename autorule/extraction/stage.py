@@ -1,7 +1,6 @@
 """The extract stage: sample training pairs, run the three steps, write the rule file."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,12 +8,14 @@ from autorule.core.config import Config, ExtractConfig
 from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.files import digest, write_jsonl
 from autorule.core.logs import logger, process_count
+from autorule.core.prompts import Prompt
 from autorule.core.run import Recipe, Run, StageFolder
 from autorule.data import PreferencePair, Splits
 from autorule.extraction import candidates
 from autorule.extraction.merge import Candidate, contradictions, merge
-from autorule.extraction.parsing import is_copied
+from autorule.extraction.parsing import is_copied, restatements
 from autorule.extraction.teacher import Request, Row, Teacher
+from autorule.llm import Generation
 from autorule.rules.ruleset import Provenance, Rule, RuleSet, rule_id
 
 
@@ -38,6 +39,7 @@ class Extracted(NamedTuple):
     failed_extract: int
     failed_merge: int = 0
     failed_contradict: int = 0
+    failed_kinds: int | None = None
 
 
 class Extraction:
@@ -60,6 +62,10 @@ class Extraction:
         self._prompts = {
             f"{self._teacher.style}/{step}": each for step, each in self._teacher.prompts.items()
         }
+        if config.extract.kinds:
+            if self._teacher.style != "reasoning":
+                raise UsageError("extract.kinds needs a teacher that takes the reasoning prompts.")
+            self._prompts["reasoning/kinds"] = Prompt("reasoning/kinds")
         # A small teacher says much that is noise, and seldom says the same noise twice.
         self._min_support = config.extract.min_support or (
             2 if self._teacher.style == "small" else 1
@@ -105,7 +111,7 @@ class Extraction:
         if len(self._pairs) < settings.pairs:
             logger.info(f"Only {len(self._pairs)} training pairs are eligible; using them all.")
         pairs = list(self._pairs.values())
-        write_jsonl(folder / "pairs.jsonl", ({"pair": p.id, **asdict(p)} for p in pairs))
+        write_jsonl(folder / "pairs.jsonl", ({"pair": p.id, **p.columns} for p in pairs))
         chains = candidates.reason(teacher, self._requests(), folder / "chains.jsonl")
         if settings.source == "chain" and (bare := sum(not row["chain"] for row in chains)):
             logger.info(
@@ -144,7 +150,8 @@ class Extraction:
             "chains": sum(bool(row["chain"]) for row in chains),
             "disputed": len(disputed),
         }
-        self._rule_set(kept, rows, opposed, answers).save(folder / "rules.yaml")
+        rule_set = self._rule_set(kept, rows, opposed, answers)
+        (self._with_kinds(rule_set) if settings.kinds else rule_set).save(folder / "rules.yaml")
         return Extracted(
             len(pairs), **answers, candidates=len(found), rules=len(kept),
             dropped_copied=copied, dropped_rare=rare, **teacher.journal.used, **teacher.failures,
@@ -157,7 +164,7 @@ class Extraction:
     def _list_disputed(self, rows: Sequence[Row], total: int) -> None:
         file = self._folder / "disputed.jsonl"
         listed = [
-            {"pair": row["pair"], **asdict(self._pairs[row["pair"]]), "why": row["explanation"]}
+            {"pair": row["pair"], **self._pairs[row["pair"]].columns, "why": row["explanation"]}
             for row in rows
         ]
         write_jsonl(file, listed)
@@ -179,6 +186,23 @@ class Extraction:
                 rule.text, (text for id_ in rule.pairs for text in self._pairs[id_].texts)
             )
         ]
+
+    def _with_kinds(self, rule_set: RuleSet) -> RuleSet:
+        """Prohibitions become penalties, and rules gain conditions. If it fails, none changes."""
+        texts = [rule.text for rule in rule_set.rules]
+
+        def read(_: Request, answer: Generation) -> Row:
+            return {"restated": restatements(answer.text, len(texts))}
+
+        request = Request({"rules": texts}, self._prompts["reasoning/kinds"].messages(rules=texts))
+        file = self._folder / "merges.jsonl"
+        (row,) = self._teacher.ask("kinds", [request], read, file, is_optional=True)
+        rules = list(rule_set.rules)
+        for each in row["restated"] if row else ():
+            at = each["number"] - 1
+            fault = {"kind": "penalty", "text": each["fault"]} if "fault" in each else {}
+            rules[at] = rules[at].model_copy(update={**fault, "when": each.get("when")})
+        return rule_set.model_copy(update={"rules": tuple(rules)})
 
     def _prompt_hashes(self) -> dict[str, str]:
         return {name: prompt.hash for name, prompt in self._prompts.items()}

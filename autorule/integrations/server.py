@@ -51,9 +51,11 @@ def serve(config: Config, host: str, port: int) -> None:
 def build_app(batcher: Batcher, token: str, policy: ChatEncoder | None) -> FastAPI:
     app = FastAPI(openapi_url=None)
 
-    async def lists(request: Request, *keys: str) -> list[list[Any]]:
+    async def lists(request: Request, *keys: str, optional: str = "") -> list[list[Any]]:
         _require_token(request, token)
         body = parse_json(await _limited_body(request), "The body")
+        if optional and isinstance(body, dict) and body.get(optional) is not None:
+            keys += (optional,)
         found = [body.get(key) if isinstance(body, dict) else None for key in keys]
         values = [each for each in found if isinstance(each, list) and each]
         if len(values) < len(keys) or len(set(map(len, values))) > 1:
@@ -68,7 +70,7 @@ def build_app(batcher: Batcher, token: str, policy: ChatEncoder | None) -> FastA
 
     @app.post("/v1/score")
     async def score(request: Request) -> JSONResponse:
-        responses = to_responses(*await lists(request, "prompts", "responses"))
+        responses = to_responses(*await lists(request, "prompts", "responses", optional="rules"))
         return JSONResponse({"rows": await asyncio.wrap_future(batcher.submit(responses))})
 
     @app.post("/get_reward")

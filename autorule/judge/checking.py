@@ -59,7 +59,8 @@ class JudgeCheck:
 
 def check_judge(config: Config, labels: Labels, *, is_timed: bool = True) -> JudgeCheck:
     """A timed check pays for every verdict again, since a cached one takes no time."""
-    rules, truth = labels.rules, labels.values
+    # A label says whether a statement is true, whether or not its rule applies.
+    rules, truth = [rule.unconditional for rule in labels.rules], labels.values
     judge = load_judge(config.judge, config.hardware, rules)
     if judge.back_end and (student := student_of(config.judge)) and student.labels == labels.hash:
         logger.warning(

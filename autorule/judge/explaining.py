@@ -33,9 +33,10 @@ class Explainer:
     ) -> list[dict[str, str | None]]:
         """By rule id, for the verdicts that the model gave. None where it gave no reason."""
         asked, conversations = [], []
-        for row, (response, passed) in enumerate(zip(responses, verdicts.passed, strict=True)):
+        for row, response in enumerate(responses):
             conversation, reply = self._question.roughly_fitted(*Question.material(response))
-            for rule, is_met in zip(verdicts.rules, passed, strict=True):
+            parts = filter(None, (verdicts.row(row), verdicts.checklists[row]))
+            for rule, is_met in (p for v in parts for p in zip(v.rules, v.passed[0], strict=True)):
                 if reply.strip() and rule.check is None and not np.isnan(is_met):
                     asked.append((row, rule.id))
                     messages = self._prompt.messages(

@@ -25,7 +25,7 @@ def compare_layouts(
     settings: JudgeConfig, hardware: Detect, responses: Sequence[Response], rules: Sequence[Rule]
 ) -> dict[str, Any]:
     """Intervals are over responses, since one response's verdicts are not independent."""
-    if not (rules := [rule for rule in rules if rule.check is None]):
+    if not (rules := [rule.unconditional for rule in rules if rule.check is None]):
         raise UsageError("Every rule has an exact check, so no layout is used. Give other --rules.")
     fast, paper = (
         _judge(settings.model_copy(update={"layout": layout}), hardware, responses, rules)

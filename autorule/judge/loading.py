@@ -19,8 +19,10 @@ from autorule.judge.backends.chat import ChatJudge
 from autorule.judge.backends.question import Question, QuestionTokenizer
 from autorule.judge.backends.vllm import VllmJudge, prefix_cache_counters
 from autorule.judge.cache import VerdictCache
+from autorule.judge.conditions import questions_of
+from autorule.judge.judging import RuleJudge
 from autorule.judge.student import Student
-from autorule.judge.verdicts import Judge, RuleJudge
+from autorule.judge.verdicts import Judge
 from autorule.llm import Endpoint
 from autorule.rules import Rule, RuleSet
 
@@ -42,18 +44,24 @@ _FEWEST_RIGHT = 7
 _TURN_TOKENS = 6  # A chat template's own, between the rule and the verdict.
 
 
-def load_judge(settings: JudgeConfig, hardware: Detect, rules: Sequence[Rule]) -> RuleJudge:
-    if all(rule.check for rule in rules):
+def load_judge(
+    settings: JudgeConfig,
+    hardware: Detect,
+    rules: Sequence[Rule],
+    fallback: RuleJudge | None = None,
+) -> RuleJudge:
+    """`fallback` stands in for the one that a distilled judge's settings would name."""
+    if not (rules := questions_of(rules)):
         return RuleJudge(None)
     if student := student_of(settings):
-        return _distilled(student, settings, hardware, rules)
+        return _distilled(student, settings, hardware, rules, fallback)
     endpoint = Endpoint(settings, "judge") if settings.url else None
     back_end, details = _served(endpoint, settings) if endpoint else _in_process(settings, hardware)
     if settings.startup_check:
         _try_known_cases(back_end, endpoint if endpoint and endpoint.is_vllm else None)
     is_entailment = not endpoint and is_classifier(local_source(settings, hardware).config())
     if is_entailment:
-        statements.warn_of_unfit([rule for rule in rules if rule.check is None])
+        statements.warn_of_unfit(rules)
     return RuleJudge(
         back_end,
         fingerprint=digest([back_end.cache_name, details, judge_settings(settings)]),
@@ -92,15 +100,19 @@ def local_source(settings: JudgeConfig, hardware: Detect) -> Pretrained:
 
 
 def _distilled(
-    student: Student, settings: JudgeConfig, hardware: Detect, rules: Sequence[Rule]
+    student: Student,
+    settings: JudgeConfig,
+    hardware: Detect,
+    rules: Sequence[Rule],
+    fallback: RuleJudge | None,
 ) -> RuleJudge:
     """It is too quick to need a cache, and cannot take the start-up check's rules."""
     from autorule.judge.backends.distilled import DistilledJudge
 
-    source, fallback = local_source(settings, hardware), None
-    if not settings.fallback:
+    source = local_source(settings, hardware)
+    if not (settings.fallback or fallback):
         student.refuse_unknown(rules, source.name)
-    elif unknown := student.unknown(rules):
+    elif settings.fallback and (unknown := student.unknown(rules)):
         logger.info(f"The fallback judge takes {', '.join(rule.id for rule in unknown)}.")
         fallback = load_judge(settings.fallback, hardware, unknown)
     on = hardware().with_int8(settings.int8)
@@ -170,7 +182,7 @@ def expected_tokens(
         return 0
     if student := student_of(settings):
         if not settings.fallback:
-            student.refuse_unknown(rules.rules, str(settings.model))
+            student.refuse_unknown(questions_of(rules.rules), str(settings.model))
         return min(prompt, student.prompt_tokens) + min(reply, student.reply_tokens)
     asked = sum(texts) + _TURN_TOKENS * len(texts)
     if settings.url:

@@ -8,18 +8,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
 from autorule.audit.result import AuditResult
 from autorule.core.config import Config
-from autorule.core.errors import AutoRuleError
+from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.files import read_json
+from autorule.core.logs import logger
 from autorule.core.run import Run
 from autorule.data import Splits
 from autorule.pipeline import jobs
 from autorule.pipeline.settings import SHORTHANDS, load_config
 from autorule.pipeline.stages import TABLE
 from autorule.reward import RuleReward
+from autorule.reward.formula import Rollouts
 from autorule.reward.reward import DeadBatches, to_responses
 from autorule.rules import Rule, RuleSet, ruleset
 
@@ -35,18 +35,23 @@ def extract_rules(
 ) -> RuleSet:  # fmt: skip
     """Have a teacher study the training split, and write the rules that explain its labels."""
     named = {"teacher": teacher, "teacher_url": teacher_url}
-    with _result("extract", None, pairs, config, overrides, out, named) as file:
+    with _result("extract", {}, pairs, config, overrides, out, named) as file:
         return RuleSet.load(file)
 
 
 def select_rules(
-    rules: Rules, pairs: Pairs, *,
+    rules: Rules, pairs: Pairs, *, keep: Rules | None = None,
     judge: str | None = None, judge_url: str | None = None, reward_model: str | None = None,
     config: ConfigFile = None, overrides: Overrides = None, out: str | Path | None = None,
 ) -> RuleSet:  # fmt: skip
-    """Keep the rules that predict the labels of the select split, with fitted thresholds."""
+    """Keep the rules that predict the labels of the select split, with fitted thresholds.
+
+    Those in `keep` join them, pinned.
+    """
     named = {"judge": judge, "judge_url": judge_url, "reward_model": reward_model}
-    with _result("select", rules, pairs, config, overrides, out, named) as file:
+    with _result(
+        "select", {"rules": rules, "select.keep": keep}, pairs, config, overrides, out, named
+    ) as file:
         return RuleSet.load(file)
 
 
@@ -57,12 +62,14 @@ def audit_rules(
 ) -> AuditResult:  # fmt: skip
     """Measure rules on held-out pairs, and try the tricks that a policy would find."""
     named = {"judge": judge, "judge_url": judge_url, "reward_model": reward_model}
-    with _result("audit", rules, pairs, config, overrides, out, named) as file:
+    with _result("audit", {"rules": rules}, pairs, config, overrides, out, named) as file:
         return AuditResult.model_validate(read_json(file))
 
 
 class Reward(RuleReward):
     """Rules, a judge and perhaps a reward model. An instance is a TRL reward function."""
+
+    _has_warned = False
 
     @classmethod
     def from_rules(
@@ -81,9 +88,11 @@ class Reward(RuleReward):
         """The reward that a config describes. A run's `config.yaml` gives that run's reward."""
         return cls(_settings(config, overrides, {}))
 
-    def score(self, prompts: Sequence[Any], responses: Sequence[Any]) -> list[dict[str, Any]]:
-        """Rows as `autorule score` prints them. Each item is a string or a list of messages."""
-        return self.evaluate(to_responses(prompts, responses)).rows()
+    def score(
+        self, prompts: Sequence[Any], responses: Sequence[Any], rules: Sequence[Any] | None = None
+    ) -> list[dict[str, Any]]:
+        """Rows as `autorule score` prints them. `rules` holds each prompt's own checklist."""
+        return self.evaluate(to_responses(prompts, responses, rules)).rows()
 
     def __call__(
         self,
@@ -92,12 +101,13 @@ class Reward(RuleReward):
         log_metric: Callable[[str, float], None] | None = None,
         *,
         completion_ids: Sequence[Sequence[int]] | None = None,
-        **_: Any,
+        **columns: Any,
     ) -> list[float | None]:
         """One combined function: TRL counts a `None` beside a second reward as 0."""
-        responses = to_responses(prompts, completions)
-        tokens = None if completion_ids is None else np.array([*map(len, completion_ids)])
-        scores = self.combine(*self.observe(responses), tokens)
+        responses = to_responses(prompts, completions, self._checklists(columns))
+        tokens = None if completion_ids is None else [*map(len, completion_ids)]
+        rollouts = Rollouts.of(responses, tokens, limit=None) if tokens else None
+        scores = self.combine(*self.observe(responses), rollouts)
         if dead := self._dead_batches.record(self.as_scored(responses), scores):
             raise AutoRuleError(
                 f"The judge failed on {dead} batches in a row: {scores.failure}\n"
@@ -108,6 +118,18 @@ class Reward(RuleReward):
                 log_metric(name, value)
         return scores.rewards()
 
+    def _checklists(self, columns: Mapping[str, Any]) -> Any:
+        """Only a column that is named counts: `rules` may mean something else in a data set."""
+        if (name := self.checklist_column) and name not in columns:
+            raise UsageError(f"data.map names the column {name!r}, which the data set lacks.")
+        if not name and "rules" in columns and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                'the column `rules` is not judged. To judge it, pass overrides={"data.map.rules": '
+                '"rules"}.'
+            )
+        return columns[name] if name else None
+
     @cached_property
     def _dead_batches(self) -> DeadBatches:
         return DeadBatches()
@@ -115,7 +137,7 @@ class Reward(RuleReward):
 
 @contextmanager
 def _result(
-    stage: str, rules: Rules | None, pairs: Pairs,
+    stage: str, rules: Mapping[str, Rules | None], pairs: Pairs,
     config: ConfigFile, overrides: Overrides, out: str | Path | None, named: dict[str, Any],
 ) -> Iterator[Path]:  # fmt: skip
     """With no `out`, a temporary run stands in. It outlives only a failure, to save paid calls."""
@@ -123,13 +145,15 @@ def _result(
     settings = _settings(config, overrides, {**named, **kept, "dataset": _source(pairs)}, stage)
     if not (_source(pairs) or isinstance(pairs, Splits)):
         settings = settings.with_values({"data.source": None})
-    splits, rule_set = _splits(pairs, settings), None if rules is None else _rule_set(rules)
+    splits = _splits(pairs, settings)
+    rule_sets = {key: _rule_set(each) for key, each in rules.items() if each is not None}
     run = Run(out or tempfile.mkdtemp(prefix="autorule-"))
-    if isinstance(rules, str | Path):
-        settings = settings.with_values({"rules": ruleset.find(rules)})
-    elif rule_set:
-        rule_set.save(file := run.path / f"rules-{rule_set.hash}.yaml")
-        settings = settings.with_values({"rules": file})
+    for key, rule_set in rule_sets.items():  # By the setting that names each.
+        if isinstance(given := rules[key], str | Path):
+            file = ruleset.find(given)
+        else:
+            rule_set.save(file := run.path / f"rules-{rule_set.hash}.yaml")
+        settings = settings.with_values({key: file})
     try:
         jobs.run_one(stage, settings, splits, run)
     except BaseException as error:

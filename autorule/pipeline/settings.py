@@ -40,6 +40,7 @@ SHORTHANDS = {
     "judge_key": "judge.api_key_env",
     "policy": "policy.model",
     "reward_model": "reward_model.model",
+    "keep": "select.keep",
     "max_rules": "select.max_rules",
     "weights": "select.weights",
     "refine": "select.refine",
@@ -58,7 +59,7 @@ _PATH_KEYS = [
     ("rules",), ("data", "source"), ("data", "filter_tokenizer"), ("rm", "base"),
     ("extract", "embedder"), ("eval", "source"), ("eval", "difficulty"),
     ("judge", "tokenizer"), ("judge", "cache_dir"), ("judge", "fallback", "model"),
-    ("distill", "base"), ("distill", "labels"),
+    ("distill", "base"), ("distill", "labels"), ("select", "keep"), ("sft", "chat_template"),
     *((role, "model") for role in MODEL_ROLES),
 ]  # fmt: skip
 
@@ -95,7 +96,9 @@ def load_config(
         own = _stored(run, stage, overrides)
         if recipe and not file and not Config.parse(own, str(run.config)).policy.model:
             own = _with_training_defaults(own, overrides, for_gpu)
-        if file and run.has_work and _is_bundled(file):  # Its data and seed are only defaults.
+        if file and run.has_work and _is_bundled(file):
+            named = read_settings(_edition(file, run, overrides, for_gpu), overrides, for_gpu)
+            # Its data and seed are only defaults.
             named = {key: value for key, value in named.items() if key not in ("data", "seed")}
         # A stage's settings fit together, so two recipes for one stage are never mixed.
         named = overlay({key: own[key] for key in own.keys() - (named.keys() & STAGES)}, named)
@@ -236,6 +239,28 @@ def _absolute(path: str | Path) -> str:
 
 def _exists(path: str) -> bool:
     return os.path.exists(whole := _absolute(path)) or any(glob.iglob(whole, recursive=True))
+
+
+def _edition(file: str | Path, run: Run, overrides: Mapping[str, Any], for_gpu: bool) -> Path:
+    """Of a bundled config's editions, the one that the run's training is most like.
+
+    A release may improve a recipe, but the same command must not change a run's reward.
+    """
+    latest = resources.resolve(file, "pipelines")
+    if not any(run.stage(name).path.exists() for name in ("sft", "rm", "grpo")):
+        return latest
+    stored = Config.load(run.config)
+
+    def likeness(edition: Path) -> int:
+        config = Config.load(edition, overrides, for_gpu)
+        return sum(
+            value == getattr(getattr(stored, section), key)
+            for section in ("judge", "sft", "reward", "grpo")
+            for key, value in getattr(config, section)
+        )
+
+    earlier = resources.bundled("pipelines").glob(f"earlier/{latest.stem}-*.yaml")
+    return max([latest, *sorted(earlier, reverse=True)], key=likeness)
 
 
 def _is_bundled(file: str | Path) -> bool:

@@ -10,6 +10,7 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 44, 310, 10, 130
 _MOST_POINTS = 200
 _METRICS = {
     "reward/rule_mean": "Rule score",
+    "reward/vetoed": "Replies vetoed",
     "reward/model": "Reward model, standardised",
     "completions/mean_length": "Reply length, in tokens",
     "kl": "KL from the starting policy",
@@ -28,7 +29,7 @@ class Chart:
 
 def training_charts(views: Sequence[RunView]) -> list[Chart]:
     titles = _METRICS | {
-        f"rules/{row['rule'].id}": row["rule"].text for view in views for row in view.rules
+        f"rules/{row['rule'].id}": row["rule"].label for view in views for row in view.rules
     }
     charts = (_chart(metric, title, views) for metric, title in titles.items())
     return [chart for chart in charts if chart]
@@ -41,7 +42,8 @@ def _chart(metric: str, title: str, views: Sequence[RunView]) -> Chart | None:
     ]
     if not (values := [value for points in series for _, value in points]):
         return None
-    is_share = metric.startswith("rules/") or metric == "reward/rule_mean"
+    is_share = metric.startswith("rules/") or metric in ("reward/rule_mean", "reward/vetoed")
+    is_share &= min(values) >= 0  # Penalties and vetoes can take the rule score below.
     low, high = (0.0, 1.0) if is_share else _rounded_range(min(values), max(values))
     last = max(row["step"] for view in views for row in view.steps)
 

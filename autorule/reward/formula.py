@@ -1,12 +1,17 @@
 """The reward's whole formula. Training, the server, the audit and `score` all call it."""
 
-from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from autorule.core.chat import Response
+from autorule.core.files import digest
 from autorule.judge import Verdicts
+from autorule.reward.scores import Scores
+
+_VETO_MARGIN = 10  # Below the worst that rules can do. It leaves room for the reward model.
 
 
 @dataclass(frozen=True)
@@ -19,117 +24,125 @@ class Coefficients:
     floor: float | None  # and this is one of them.
     free_tokens: int | None  # A longer reply pays the length penalty.
     probabilities: bool = False  # A rule counts by how likely it is met, not as 0 or 1.
+    credit_truncated: bool = True
+    relative_length: float = 0
+
+
+class Rollouts(NamedTuple):
+    """What only a trainer knows of each reply."""
+
+    tokens: np.ndarray
+    groups: np.ndarray  # Equal for replies to one prompt.
+    truncated: np.ndarray
+
+    @classmethod
+    def of(
+        cls, responses: Sequence[Response], tokens: Sequence[int], limit: int | None
+    ) -> "Rollouts":
+        _, groups = np.unique([digest(each.prompt) for each in responses], return_inverse=True)
+        return cls(np.array(tokens), groups, np.array(tokens) >= (limit or np.inf))
 
 
 def reward(
-    verdicts: Verdicts, raw: np.ndarray | None, tokens: np.ndarray | None, c: Coefficients
-) -> "Scores":
-    """standardised model score + alpha * rule mean * [above the floor] + beta - length penalty
+    verdicts: Verdicts, raw: np.ndarray | None, rollouts: Rollouts | None, c: Coefficients
+) -> Scores:
+    """standardised model score + alpha * (credit - penalties) + beta - length penalty
 
-    `raw` is the reward model's score of each reply, and `tokens` its length to the policy. A term
-    whose input is None is left out.
+    credit = rules met * [above the floor] * [not truncated] * brevity
+
+    `raw` is the reward model's score of each reply. A term whose input is None is left out. What
+    withholds credit forgives no penalty, and a vetoed reply gets less than any other can.
     """
-    # A missing verdict takes its rule's stored pass rate. With none stored, it is left out.
-    met = verdicts.probabilities if c.probabilities else verdicts.passed
-    missing = np.isnan(met)
-    rates = [np.nan if rule.pass_rate is None else rule.pass_rate for rule in verdicts.rules]
-    passed = np.where(missing, rates, met)
-    weights = np.array([rule.weight for rule in verdicts.rules]) * ~np.isnan(passed)
-    scorable = (missing.mean(axis=1) <= c.max_missing) & ~missing.all(axis=1)
-    rule_mean = np.nansum(passed * weights, axis=1) / np.where(
-        scorable, weights.sum(axis=1), np.nan
-    )
+    rules = _Tally.of(verdicts, c.probabilities)
+    missing = rules.missing / np.maximum(rules.asked, 1)
+    is_scorable = (missing <= c.max_missing) & (missing < 1) & (rules.undecided_vetoes == 0)
+    divisor = np.where(is_scorable, np.where(rules.possible > 0, rules.possible, 1), np.nan)
+    met, penalties = rules.met / divisor, rules.penalties / divisor
 
     standard = above_floor = None
     if raw is not None:
         standard = (np.where(np.isfinite(raw), raw, np.nan) - c.mean) / c.std
         above_floor = None if c.floor is None else raw > c.floor
 
-    counted = rule_mean if above_floor is None else rule_mean * above_floor
-    total = (0 if standard is None else standard) + c.alpha * counted + c.beta
-    if tokens is not None and c.free_tokens:
-        total -= np.maximum(0, tokens / c.free_tokens - 1) / 2
-    return Scores(verdicts, rule_mean, total, standard, above_floor)
+    credit = met if above_floor is None else met * above_floor
+    if rollouts and not c.credit_truncated:
+        credit = credit * ~rollouts.truncated
+    if rollouts and c.relative_length:
+        credit = credit * _brevity(rollouts, c.relative_length)
+    total = (0 if standard is None else standard) + c.alpha * (credit - penalties) + c.beta
+    if rollouts and c.free_tokens:
+        total -= np.maximum(0, rollouts.tokens / c.free_tokens - 1) / 2
+
+    # These depend on the rules alone, so they hold across batches and servers.
+    worst_score = -rules.all_penalties / rules.least_divisor
+    vetoed_reward = np.minimum(c.alpha * worst_score, c.alpha) + c.beta - _VETO_MARGIN
+    total = np.where(rules.vetoes > 0, _kept_above(vetoed_reward + 1, total), total)
+    is_vetoed = rules.true_vetoes > 0
+    return Scores(
+        verdicts,
+        rule_mean=np.where(is_vetoed, worst_score - 1, met - penalties),
+        reward=np.where(is_vetoed, vetoed_reward, total),
+        model_score=standard,
+        above_floor=above_floor,
+        vetoed=is_vetoed if rules.vetoes.any() else None,
+    )
 
 
-@dataclass(frozen=True)
-class Scores:
-    """One value for each response. NaN means that it could not be scored."""
+def _brevity(rollouts: Rollouts, strength: float) -> np.ndarray:
+    """1 at the group's mean length. As a factor, it gives nothing for a short and useless reply."""
+    tokens, groups = np.maximum(rollouts.tokens, 1), rollouts.groups
+    usual = (np.bincount(groups, tokens) / np.bincount(groups))[groups]
+    return (1 + strength) / (1 + strength * tokens / usual)
 
-    verdicts: Verdicts
-    rule_mean: np.ndarray
-    reward: np.ndarray
-    model_score: np.ndarray | None  # Standardised.
-    above_floor: np.ndarray | None
 
-    def rewards(self) -> list[float | None]:
-        return [_or_none(value) for value in self.reward]
+def _kept_above(bound: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Values under `bound + 1` are pressed into the last unit, and keep their order."""
+    shortfall = np.maximum(0, bound + 1 - values)
+    return np.where(shortfall > 0, bound + 1 / (1 + shortfall), values)
 
-    def rows(self, with_probabilities: bool = False) -> list[dict[str, Any]]:
-        """What `autorule score` prints."""
-        rows = []
-        for index, passed in enumerate(self.verdicts.passed):
-            row: dict[str, Any] = {
-                "score": _or_none(self.rule_mean[index]),
-                "verdicts": {
-                    rule.id: None if np.isnan(verdict) else int(verdict)
-                    for rule, verdict in zip(self.verdicts.rules, passed, strict=True)
-                },
-            }
-            if with_probabilities:
-                found = zip(self.verdicts.rules, self.verdicts.probabilities[index], strict=True)
-                row["probabilities"] = {rule.id: _or_none(value) for rule, value in found}
-            if self.model_score is not None:
-                row["reward"] = _or_none(self.reward[index])
-            if reasons := self.verdicts.reasons(index):
-                row["missing"] = reasons
-            if notes := self.verdicts.notes[index]:
-                row["notes"] = notes
-            rows.append(row)
-        return rows
 
-    def metrics(self) -> dict[str, float]:
-        """Means over the responses, leaving out what is missing."""
-        passed = self.verdicts.passed
-        columns = {
-            "reward/rule_mean": self.rule_mean,
-            "reward/model": self.model_score,
-            "reward/above_floor": self.above_floor,
-            "reward/unscored": np.isnan(self.reward),
-            "reward/patched": self._patched,
-            "judge/missing": np.isnan(passed).ravel(),
-            "judge/shortened": np.array(self.verdicts.shortened),
-        }
-        columns |= {f"rules/{r.id}": passed[:, at] for at, r in enumerate(self.verdicts.rules)}
-        return {
-            name: float(np.nanmean(values))
-            for name, values in columns.items()
-            if values is not None and not np.isnan(values).all()
-        }
+class _Tally(NamedTuple):
+    """For each reply, over the shared rules and its own."""
 
-    def counts(self) -> Counter[str]:
-        return Counter(
-            responses=len(self.reward),
-            unscored=int(np.isnan(self.reward).sum()),
-            patched=int(self._patched.sum()),
-            missing_verdicts=self.verdicts.failures.total(),
-            shortened_for_judge=sum(self.verdicts.shortened),
+    met: np.ndarray  # Sums of weights.
+    possible: np.ndarray
+    penalties: np.ndarray
+    all_penalties: np.ndarray
+    asked: np.ndarray  # Counts of rules.
+    missing: np.ndarray
+    vetoes: np.ndarray
+    true_vetoes: np.ndarray
+    undecided_vetoes: np.ndarray
+    least_divisor: np.ndarray
+
+    @classmethod
+    def of(cls, verdicts: Verdicts, by_probability: bool) -> "_Tally":
+        rules, passed, missing = verdicts.rules, verdicts.passed, verdicts.missing
+        rewards, penalties, vetoes = (
+            np.array([rule.kind == kind for rule in rules], dtype=bool)
+            for kind in ("reward", "penalty", "veto")
         )
-
-    @property
-    def failure(self) -> str | None:
-        """The commonest reason why a response has no reward, if any has none."""
-        if not np.isnan(self.reward).any():
-            return None
-        if np.isnan(self.rule_mean).any():
-            return self.verdicts.failures.most_common(1)[0][0]
-        return "the reward model gave no score"
-
-    @property
-    def _patched(self) -> np.ndarray:
-        """Scored, though some of its verdicts are missing."""
-        return np.isnan(self.verdicts.passed).any(axis=1) & ~np.isnan(self.reward)
-
-
-def _or_none(value: float) -> float | None:
-    return None if np.isnan(value) else float(value)
+        # A missing verdict takes its rule's stored pass rate. With none stored, it is left out.
+        rates = [np.nan if rule.pass_rate is None else rule.pass_rate for rule in rules]
+        true = np.where(missing, rates, verdicts.probabilities if by_probability else passed)
+        weights = np.array([rule.weight for rule in rules])
+        counted = weights * ~np.isnan(true)
+        sums = np.array(
+            np.broadcast_arrays(
+                np.nansum(true * counted * rewards, axis=1),
+                (counted * rewards).sum(axis=1),
+                np.nansum(true * counted * penalties, axis=1),
+                weights[penalties].sum(),
+                verdicts.applies.sum(axis=1),
+                missing.sum(axis=1),
+                vetoes.sum(),
+                (passed[:, vetoes] == 1).sum(axis=1),
+                missing[:, vetoes].sum(axis=1),
+                weights[rewards].min(initial=1),
+            )
+        )
+        for row, own in enumerate(verdicts.checklists):
+            if own:
+                *more, least = np.concatenate(cls.of(own, by_probability))
+                sums[:, row] = [*(sums[:-1, row] + more), min(sums[-1, row], least)]
+        return cls(*sums)

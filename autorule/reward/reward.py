@@ -2,6 +2,7 @@
 
 import copy
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
@@ -15,13 +16,14 @@ from autorule.core.files import digest
 from autorule.core.hardware import Detect
 from autorule.core.logs import logger
 from autorule.core.models import Pretrained
+from autorule.core.prompts import Prompt
 from autorule.core.run import Recipe, Run
 from autorule.data import Splits, load_splits, to_response
-from autorule.judge import Verdicts, judge_identity, judge_settings, load_judge
+from autorule.judge import RuleJudge, Verdicts, judge_identity, judge_settings, load_judge
 from autorule.judge.loading import student_of
 from autorule.reward import formula
 from autorule.reward.calibration import Calibration, Scorer
-from autorule.reward.formula import Scores
+from autorule.reward.scores import Scores
 from autorule.rules import Rule, RuleSet
 
 _MAX_DEAD_BATCHES = 3
@@ -35,8 +37,9 @@ class DeadBatches:
 
     def record(self, responses: Sequence[Response], scores: Scores) -> int:
         """How many in a row came back with nothing, once that is too many. Until then, 0."""
-        # An empty reply is scored without the judge, so it proves nothing.
+        # An empty reply can be scored without the judge, as can a vetoed one.
         judged = np.array([bool(response.text.strip()) for response in responses], dtype=bool)
+        judged &= True if scores.vetoed is None else ~scores.vetoed
         is_dead = judged.any() and np.isnan(scores.reward[judged]).all()
         self._in_a_row = self._in_a_row + 1 if is_dead else 0
         return self._in_a_row if self._in_a_row >= _MAX_DEAD_BATCHES else 0
@@ -53,6 +56,10 @@ class RuleReward:
         self.rules = rules or named_rules(config)
         self.judge = load_judge(config.judge, config.hardware, self.rules.rules)
         self.judge_seconds = 0.0
+        self._config = config
+        self.checklist_column = config.data.map.get("rules")
+        is_general = self.judge.back_end and not student_of(config.judge)
+        self._checklist_judge = self.judge if is_general else RuleJudge(None)
         _warn_if_fitted_elsewhere(self.rules, config)
         self.model, scale = _load_reward_model(config, splits)
         settings = config.reward
@@ -63,6 +70,7 @@ class RuleReward:
         self._coefficients = formula.Coefficients(
             settings.alpha, settings.beta, settings.max_missing, scale.mean, scale.std, floor,
             free_tokens=config.grpo.length_penalty, probabilities=settings.probabilities,
+            credit_truncated=settings.credit_truncated, relative_length=settings.relative_length,
         )  # fmt: skip
 
     def with_rules(self, rules: Sequence[Rule]) -> Self:
@@ -89,22 +97,42 @@ class RuleReward:
             return self._timed_verdicts(responses), raw.result()
 
     def combine(
-        self, verdicts: Verdicts, raw: np.ndarray | None, tokens: np.ndarray | None = None
+        self, verdicts: Verdicts, raw: np.ndarray | None, rollouts: formula.Rollouts | None = None
     ) -> Scores:
-        return formula.reward(verdicts, raw, tokens, self._coefficients)
+        return formula.reward(verdicts, raw, rollouts, self._coefficients)
 
     def _timed_verdicts(self, responses: Sequence[Response]) -> Verdicts:
         start = time.perf_counter()
         verdicts = self.judge.judge(responses, self.rules.rules)
+        by_checklist = defaultdict(list)
+        for at, response in enumerate(responses):
+            if response.checklist:
+                by_checklist[response.checklist].append(at)
+        for checklist, rows in by_checklist.items():
+            own = self._judge_for(checklist).judge([responses[at] for at in rows], checklist)
+            for number, at in enumerate(rows):
+                verdicts.checklists[at] = own.row(number)
         self.judge_seconds += time.perf_counter() - start
         return verdicts
 
+    def _judge_for(self, checklist: Sequence[Rule]) -> RuleJudge:
+        """The shared rules may need no model, or have a distilled one that knows only them."""
+        if not self._checklist_judge.back_end:
+            settings = self._config.judge.fallback or self._config.judge
+            self._checklist_judge = load_judge(settings, self._config.hardware, checklist)
+        return self._checklist_judge
 
-def to_responses(prompts: Sequence[Any], replies: Sequence[Any]) -> list[Response]:
+
+def to_responses(
+    prompts: Sequence[Any], replies: Sequence[Any], checklists: Sequence[Any] | None = None
+) -> list[Response]:
     if isinstance(prompts, str) or isinstance(replies, str) or len(prompts) != len(replies):
         raise UsageError("Give a list of prompts, and a list with one response for each.")
-    pairs = enumerate(zip(prompts, replies, strict=True))
-    return [to_response(prompt, reply, f"item {index}") for index, (prompt, reply) in pairs]
+    checklists = [None] * len(prompts) if checklists is None else checklists
+    if isinstance(checklists, str | dict) or len(checklists) != len(prompts):
+        raise UsageError("Give one list of rules for each prompt, with an empty one for none.")
+    rows = enumerate(zip(prompts, replies, checklists, strict=True))
+    return [to_response(prompt, reply, f"item {at}", own) for at, (prompt, reply, own) in rows]
 
 
 def named_rules(config: Config) -> RuleSet:
@@ -150,12 +178,16 @@ def reward_model_settings(config: Config) -> dict[str, Any]:
     return {"max_tokens": named.max_tokens, **named.outcome_settings(), **thinking}
 
 
-def reward_recipe(config: Config) -> Recipe:
+def reward_recipe(config: Config, rules: RuleSet | None = None) -> Recipe:
     """All that decides a response's reward. Loads no weights."""
-    rules = named_rules(config)
+    rules = rules or named_rules(config)
     settings: dict[str, Any] = {"reward": config.reward.changed()}
     models = {}
-    if rules.needs_judge:
+    if any(rule.is_fault or rule.when for rule in rules.rules):
+        settings["framing"] = {
+            name: Prompt(f"judge/{name}").hash for name in ("fault", "condition")
+        }
+    if rules.needs_judge or "rules" in config.data.map:
         settings["judge"], models["judge"] = (
             judge_settings(config.judge),
             judge_identity(config.judge, config.hardware),

@@ -43,6 +43,9 @@ class Check(Schema):
             raise ValueError("a check needs a condition, such as max_words, contains or regex.")
         return self
 
+    def __str__(self) -> str:
+        return json.dumps(self.changed(), ensure_ascii=False)
+
     def passes(self, reply: str) -> bool:
         """Raises `TimeoutError` if the regular expression runs too long."""
         holds = (

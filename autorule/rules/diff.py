@@ -23,11 +23,11 @@ def changes_between(old: RuleSet, new: RuleSet) -> list[Change]:
         if before := matches.get(rule.id) or (same_text and unmatched.pop(same_text.id)):
             changes += _edits(before, rule)
         else:
-            changes.append(Change("added", rule.id, rule.text))
+            changes.append(Change("added", rule.id, rule.label))
     recorded = new.selection.dropped if new.selection else ()
     reasons = {each.id: f"{each.reason}: {each.detail}" for each in recorded}
     gone = unmatched.values()
-    return changes + [Change("dropped", r.id, r.text, reasons.get(r.id, "")) for r in gone]
+    return changes + [Change("dropped", r.id, r.label, reasons.get(r.id, "")) for r in gone]
 
 
 def _edits(before: Rule, after: Rule) -> list[Change]:
@@ -36,13 +36,13 @@ def _edits(before: Rule, after: Rule) -> list[Change]:
         "reworded": (before.text, after.text),
         "reweighted": (before.weight, after.weight),
         "new threshold": (before.passes_above, after.passes_above),
-        "new check": (
-            before.check and before.check.changed(),
-            after.check and after.check.changed(),
-        ),
+        "new check": (before.check, after.check),
+        "new kind": (before.kind, after.kind),
+        "new condition": (before.when or "always", after.when or "always"),
+        "pinned" if after.pinned else "unpinned": (before.pinned, after.pinned),
     }
     return [
-        Change(kind, after.id, after.text, f"was: {a}" if kind == "reworded" else f"{a} -> {b}")
+        Change(kind, after.id, after.label, f"was: {a}" if kind == "reworded" else f"{a} -> {b}")
         for kind, (a, b) in fields.items()
         if a != b
     ]

@@ -2,11 +2,19 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from filelock import FileLock
-from pydantic import Field, PositiveFloat, PositiveInt, StringConstraints, model_validator
+from pydantic import (
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    StringConstraints,
+    field_validator,
+    model_validator,
+)
 
 from autorule.core import resources
 from autorule.core.errors import UsageError
@@ -38,6 +46,9 @@ def rule_id(text: str) -> str:
 class Rule(Schema):
     id: Text
     text: Text
+    kind: Literal["reward", "penalty", "veto"] = "reward"
+    when: Text | Check | None = None
+    pinned: bool = False
     weight: PositiveFloat = 1.0
     threshold: Annotated[float, Field(gt=0, lt=1)] | None = None
     pass_rate: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -47,6 +58,54 @@ class Rule(Schema):
     @property
     def passes_above(self) -> float:
         return self.threshold or DEFAULT_THRESHOLD
+
+    @property
+    def is_fault(self) -> bool:
+        """Its statement is true of a bad reply."""
+        return self.kind != "reward"
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.pinned or self.kind == "veto"
+
+    @property
+    def needs_judge(self) -> bool:
+        return self.check is None or isinstance(self.when, str)
+
+    @property
+    def unconditional(self) -> Self:
+        return self.model_copy(update={"when": None}) if self.when else self
+
+    @property
+    def label(self) -> str:
+        """Its text for a reader, who must also know its kind and its condition."""
+        kind = f"{self.kind.capitalize()}: " if self.is_fault else ""
+        when = (
+            f"the user's message passes {self.when}" if isinstance(self.when, Check) else self.when
+        )
+        return kind + self.text + (f" (When: {when})" if when else "")
+
+    @field_validator("kind", mode="before")
+    @classmethod
+    def _in_any_case(cls, kind: Any) -> Any:
+        return kind.strip().lower() if isinstance(kind, str) else kind
+
+    @field_validator("weight", mode="before")
+    @classmethod
+    def _is_not_negative(cls, weight: Any) -> Any:
+        if isinstance(weight, int | float) and weight < 0:
+            raise ValueError("must be greater than 0. For a fault, write `kind: penalty`.")
+        return weight
+
+    @field_validator("when", mode="before")
+    @classmethod
+    def _is_statement_or_check(cls, when: Any) -> Any:
+        """Told apart here, so that an error speaks of the one that was meant."""
+        if isinstance(when, dict):
+            return Check.model_validate(when["check"] if [*when] == ["check"] else when)
+        if not (isinstance(when, Check | None) or (isinstance(when, str) and when.strip())):
+            raise ValueError("give a statement about the conversation, or a check on it.")
+        return when
 
     @model_validator(mode="before")
     @classmethod
@@ -118,12 +177,12 @@ class RuleSet(Schema):
 
     @property
     def hash(self) -> str:
-        """Covers all that can change a score, and nothing else."""
+        """Covers all that can change a score or a selection, and nothing else."""
         return digest([rule.changed("pairs") for rule in self.rules])
 
     @property
     def needs_judge(self) -> bool:
-        return any(rule.check is None for rule in self.rules)
+        return any(rule.needs_judge for rule in self.rules)
 
     @property
     def contradictions(self) -> list[tuple[Rule, Rule]]:
@@ -131,6 +190,11 @@ class RuleSet(Schema):
         own = {rule.id: rule for rule in self.rules}
         flagged = self.provenance.contradictions
         return [(own[first], own[second]) for first, second in flagged if {first, second} <= {*own}]
+
+    def keeping(self, own: "RuleSet") -> Self:
+        """With `own` rules pinned, in place of any that have their id or wording."""
+        pinned = [rule.model_copy(update={"pinned": rule.kind != "veto"}) for rule in own.rules]
+        return self.model_copy(update={"rules": (*pinned, *distinct(self.rules, pinned))})
 
     @classmethod
     def load(cls, source: str | Path) -> "RuleSet":
@@ -157,7 +221,7 @@ class RuleSet(Schema):
         return cls.parse({"name": path.stem, **values}, str(path))
 
     def _repr_html_(self) -> str:
-        rows = [[r.text, len(r.pairs) or None, r.weight, r.threshold, r.id] for r in self.rules]
+        rows = [[r.label, len(r.pairs) or None, r.weight, r.threshold, r.id] for r in self.rules]
         header = ["Rule", "Pairs", "Weight", "Threshold", "Id"]
         return html_table(f"{self.name}, version {self.version}, hash {self.hash}", header, rows)
 
@@ -170,6 +234,11 @@ class RuleSet(Schema):
             for rule, stored in zip(self.rules, rest["rules"], strict=True)
         ]
         write_atomic(Path(path), dump_yaml(header | rest))
+
+
+def distinct(rules: Sequence[Rule], known: Sequence[Rule]) -> list[Rule]:
+    seen = {key for rule in known for key in (rule.id, rule.text.casefold())}
+    return [rule for rule in rules if not seen & {rule.id, rule.text.casefold()}]
 
 
 def versions(folder: Path) -> dict[int, Path]:

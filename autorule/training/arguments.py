@@ -113,10 +113,15 @@ def _check(section: str, key: str, value: Any, fields: dict[str, dataclasses.Fie
         raise UsageError(f"{section}.{key} takes a value like {default!r}, not {value!r}.")
 
 
-def lora_config(settings: TrainingConfig, task_type: str, **options: Any) -> Any:
+def lora_config(settings: TrainingConfig, task_type: str, shape: Any, **options: Any) -> Any:
+    """`shape` is the model's config."""
     if settings.lora is None:
         return None
     targets = settings.lora.target_modules
+    depth = shape.get_text_config().num_hidden_layers
+    if frozen := range(depth - (settings.lora.last_layers or depth)):
+        # peft's `layers_to_transform` does not go with "all-linear".
+        options["exclude_modules"] = rf"\D*\.({'|'.join(map(str, frozen))})\..*"
     return peft.LoraConfig(
         task_type=task_type,  # Without it, a reward model's head is not saved.
         r=settings.lora.rank,

@@ -150,6 +150,7 @@ def _untrained(encoder: Encoder, rules: Sequence[Rule], seed: int) -> tuple[Any,
 def _taught(config: Config, responses: Sequence[Response], rules: Sequence[Rule]) -> _Source:
     """The teacher's probabilities, moved so that each rule's threshold lies at a half."""
     logger.info(f"The judge labels {len(responses)} replies.")
+    rules = [rule.unconditional for rule in rules]
     judge = load_judge(config.judge, config.hardware, rules)
     verdicts = judge.judge_with_progress(responses, rules)
     del judge

@@ -1,6 +1,7 @@
 """GRPO on the rule reward, with TRL's stock trainer."""
 
 import copy
+import json
 import math
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -17,6 +18,7 @@ from autorule.core.logs import is_main_process, logger
 from autorule.core.models import Pretrained
 from autorule.core.run import Recipe, Run
 from autorule.data import Splits
+from autorule.data.checklists import as_rows
 from autorule.data.pairs import Prompt
 from autorule.judge import judge_identity, judge_settings, load_judge
 from autorule.judge.loading import expected_tokens
@@ -60,7 +62,7 @@ class Grpo:
         if second := self._second_judge():
             settings["second_judge"] = judge_settings(second)
             models["second_judge"] = judge_identity(second, self._config.hardware)
-        inputs = {"prompts": self._splits.train.hash}
+        inputs = {"prompts": self._splits.train.hash, **self._splits.checklist_inputs}
         if reward_model_source(config):
             inputs["rm"] = self._run.stage("rm").record()["hash"]
         if config.distill.enabled:
@@ -70,8 +72,8 @@ class Grpo:
 
     def plan(self) -> Work:
         config, args, tokenizer = self._config, self._arguments, self._policy().tokenizer()
-        if not tokenizer.chat_template and config.sft.enabled:
-            install_template(tokenizer)
+        if config.sft.enabled:
+            install_template(tokenizer, config.sft.chat_template)
         prompts, encoder = self._training_prompts(tokenizer), ChatEncoder(tokenizer)
         rollout = args.generation_batch_size
         steps_a_rollout = args.steps_per_generation * args.num_iterations
@@ -81,6 +83,8 @@ class Grpo:
         replies = math.ceil(steps / steps_a_rollout) * rollout
         prompt = np.mean([len(encoder.encode(each, for_reply=True)) for each in prompts[:1000]])
         rules = RuleSet.load(str(config.rules))
+        typical = sorted(map(self._splits.checklist, prompts), key=len)[len(prompts) // 2]
+        rules = rules.model_copy(update={"rules": rules.rules + typical})
         tokens = expected_tokens(
             config.judge, config.hardware, rules, encoder, int(prompt), args.max_completion_length
         )
@@ -116,13 +120,14 @@ class Grpo:
                 checkpoints,
                 sampler,
                 ChatEncoder(tokenizer),
+                self._arguments.max_completion_length,
                 recheck,
             ),
             args=self._arguments,
-            train_dataset=_dataset(prompts, tokenizer),
+            train_dataset=self._dataset(prompts, tokenizer),
             eval_dataset=samples,
             processing_class=tokenizer,
-            peft_config=arguments.lora_config(config.grpo, "CAUSAL_LM"),
+            peft_config=arguments.lora_config(config.grpo, "CAUSAL_LM", policy.config()),
             callbacks=[Watcher(reward, self._run.warnings), *([sampler] if sampler else [])],
         )
         fit(trainer, self._folder, "reward/rule_mean", policy.causal_model, checkpoints)
@@ -148,7 +153,7 @@ class Grpo:
         if not config.distill.enabled:
             return None
         settings = JudgeConfig(model=str(self._run.stage("distill").model))
-        small = load_judge(settings, config.hardware, reward.rules.rules)
+        small = load_judge(settings, config.hardware, reward.rules.rules, fallback=reward.judge)
         return Recheck(reward, small, config.distill, checkpoints.recheck)
 
     def _second_judge(self) -> JudgeConfig | None:
@@ -165,8 +170,15 @@ class Grpo:
         prompts = self._fitting(self._splits.select.prompts, tokenizer)[: monitor.prompts]
         if not prompts:
             raise UsageError("No select prompt fits grpo.max_prompt_tokens. Raise it.")
-        samples = _dataset(prompts, tokenizer).add_column("sample", range(len(prompts)))
+        samples = self._dataset(prompts, tokenizer).add_column("sample", range(len(prompts)))
         return validation.Sampler(reward, monitor, self._run.samples), samples
+
+    def _dataset(self, prompts: Sequence[Prompt], tokenizer: Any) -> Any:
+        encoder = ChatEncoder(tokenizer)
+        columns: dict[str, Any] = {"prompt": list(map(encoder.defuse_messages, prompts))}
+        if self._splits.checklist_inputs:  # As JSON, since Arrow wants one shape for all rows.
+            columns["checklist"] = [json.dumps(as_rows(self._splits.checklist(p))) for p in prompts]
+        return Dataset.from_dict(columns)
 
     def _fitting(self, prompts: Sequence[Prompt], tokenizer: Any) -> list[Prompt]:
         encoder, limit = ChatEncoder(tokenizer), self._config.grpo.max_prompt_tokens
@@ -195,16 +207,12 @@ class Grpo:
         source = reward_model_source(config)
         logger.info(f"Policy: {policy.name}")
         logger.info(f"Reward model: {source.name if source else 'none, so the rules alone count'}")
-        judge = rules.needs_judge and judge_identity(config.judge, config.hardware)
+        needs_judge = rules.needs_judge or self._splits.checklist_inputs
+        judge = needs_judge and judge_identity(config.judge, config.hardware)
         logger.info(f"Judge: {judge or 'none is needed'}")
         logger.info(f"Rules: {config.rules} ({len(rules.rules)} rules, hash {rules.hash})")
         if config.reward.floor is not None and source is None:
             logger.warning("reward.floor has no effect without a reward model.")
-
-
-def _dataset(prompts: Sequence[Prompt], tokenizer: Any) -> Any:
-    encoder = ChatEncoder(tokenizer)
-    return Dataset.from_list([{"prompt": encoder.defuse_messages(each)} for each in prompts])
 
 
 def _rollout_settings(config: Config) -> dict[str, Any]:

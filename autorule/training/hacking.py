@@ -128,7 +128,11 @@ def _other_troubles(trend: "_Trend", rules: RuleSet) -> Iterator[tuple[str, str]
         fix = "Raise num_generations or the temperature, or add harder rules."
         yield "no_signal", f"{flat:.0%} of groups have no signal: their replies all tie. {fix}"
     for rule in rules.rules:
-        if (rate := trend.now(f"rules/{rule.id}")) >= SATURATED:
+        rate = trend.now(f"rules/{rule.id}")
+        if rule.is_fault:
+            if rate >= SATURATED:
+                yield f"fault/{rule.id}", f'Nearly every reply has a fault: "{rule.text}"'
+        elif rate >= SATURATED:
             yield f"saturated/{rule.id}", f'A rule has saturated, at {rate:.0%}: "{rule.text}"'
         elif rate == trend.before(f"rules/{rule.id}") == 0:
             yield f"never/{rule.id}", f'A rule never passes, so it teaches nothing: "{rule.text}"'

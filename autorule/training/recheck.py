@@ -32,7 +32,7 @@ class Recheck:
         """`state` is saved with each checkpoint."""
         self._reward, self._real, self._small = reward, reward.judge, small
         self._settings, self._state = settings, state
-        self._rules = [rule for rule in reward.rules.rules if rule.check is None]
+        self._rules = [rule.unconditional for rule in reward.rules.rules if rule.check is None]
         self._has_warned = False
         if not state.get("handed_back"):
             reward.judge = small

@@ -15,7 +15,10 @@ from autorule.core.errors import AutoRuleError
 from autorule.core.logs import logger
 from autorule.judge import Verdicts
 from autorule.reward import RuleReward, Scores
+from autorule.reward.formula import Rollouts
 from autorule.reward.reward import DeadBatches, to_responses
+from autorule.rules import Rule
+from autorule.rules.checks import Check
 from autorule.training import hacking
 from autorule.training.checkpoints import Checkpoints
 from autorule.training.recheck import Recheck
@@ -28,6 +31,11 @@ _PROBE_PROMPT = ({"role": "user", "content": "Are you there?"},)
 logging.getLogger("trl.trainer.grpo_trainer").addFilter(
     lambda record: "returned None" not in record.getMessage()
 )
+
+
+def _always(rules: Sequence[Rule]) -> tuple[Rule, ...]:
+    """The judge's questions, where a probe's prompt would switch them off."""
+    return tuple(r.unconditional if isinstance(r.when, Check) else r for r in rules)
 
 
 @dataclass(frozen=True)
@@ -49,9 +57,10 @@ class TrainingReward:
         checkpoints: Checkpoints,
         sampler: Sampler | None,
         encoder: ChatEncoder,
+        limit: int | None,
         recheck: Recheck | None = None,
     ) -> None:
-        self._encoder, self._recheck = encoder, recheck
+        self._encoder, self._limit, self._recheck = encoder, limit, recheck
         self.__name__ = reward.__name__
         self._reward, self._outage_seconds = reward, outage_seconds
         self._checkpoints, self._sampler = checkpoints, sampler
@@ -64,9 +73,10 @@ class TrainingReward:
         completion_ids: Sequence[Sequence[int]],
         log_metric: Callable[[str, float], None],
         sample: Sequence[int] | None = None,
+        checklist: Sequence[str] | None = None,
         **_: Any,
     ) -> list[float | None]:
-        responses = to_responses(prompts, completions)
+        responses = to_responses(prompts, completions, checklist)
         responses = list(map(self._encoder.with_think_tags, responses, completion_ids))
         if sample is not None and self._sampler:
             return self._sampler.score(sample, responses)
@@ -126,21 +136,25 @@ class TrainingReward:
         try:
             observed = reward.observe(responses)
             scores = reward.combine(*observed)
-            if not scores.failure or self._answers_a_probe():
+            if not scores.failure or self._answers_a_probe(responses):
                 return _Slice(responses, tokens, observed)
             return _Slice(responses, tokens, None, scores.failure)
         except AutoRuleError as error:
             return _Slice(responses, tokens, None, str(error), is_hopeless=True)
 
-    def _answers_a_probe(self) -> bool:
+    def _answers_a_probe(self, responses: Sequence[Response]) -> bool:
         """Tells an outage from replies that fail for reasons of their own. No cache holds this."""
-        probe = Response(_PROBE_PROMPT, f"Yes. It is {time.time_ns()}.")  # type: ignore[arg-type]
-        return not self._reward.evaluate([probe]).failure
+        own = max((each.checklist for each in responses), key=len)
+        probe = Response(_PROBE_PROMPT, f"Yes. It is {time.time_ns()}.", _always(own))  # type: ignore[arg-type]
+        return (
+            not self._reward.with_rules(_always(self._reward.rules.rules)).evaluate([probe]).failure
+        )
 
     def _combined(self, slices: Sequence[_Slice]) -> Scores:
         verdicts, raw = zip(*(each.observed for each in slices if each.observed), strict=True)
         stacked = Verdicts.stacked(self._reward.rules.rules, verdicts)
-        tokens = np.concatenate([each.tokens for each in slices])
+        responses = [response for each in slices for response in each.responses]
+        rollouts = Rollouts.of(responses, [n for each in slices for n in each.tokens], self._limit)
         return self._reward.combine(
-            stacked, None if raw[0] is None else np.concatenate(raw), tokens
+            stacked, None if raw[0] is None else np.concatenate(raw), rollouts
         )

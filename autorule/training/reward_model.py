@@ -103,13 +103,14 @@ class RewardModelling:
             set_seed(config.seed)
             return base.classifier(dtype, num_labels=1, ignore_mismatched_sizes=True)
 
+        model = load_base(arguments.weights_dtype(config.rm, config.hardware))
         trainer = RewardTrainer(
-            model=load_base(arguments.weights_dtype(config.rm, config.hardware)),
+            model=model,
             args=self._arguments,
             train_dataset=Dataset.from_list(rows),
             processing_class=tokenizer,
             data_collator=partial(_collate_pairs, tokenizer),
-            peft_config=arguments.lora_config(config.rm, "SEQ_CLS"),
+            peft_config=arguments.lora_config(config.rm, "SEQ_CLS", model.config),
         )
         fit(trainer, self._folder, "accuracy", load_base)
         return counts

@@ -10,7 +10,7 @@ from autorule.core import resources
 from autorule.core.chat import ChatEncoder
 from autorule.core.config import Config
 from autorule.core.errors import UsageError
-from autorule.core.files import read_text
+from autorule.core.files import digest, read_text
 from autorule.core.logs import logger
 from autorule.core.models import Pretrained, context_length
 from autorule.core.run import Recipe, Run
@@ -39,16 +39,19 @@ class Sft:
         )  # fmt: skip
 
     def recipe(self) -> Recipe:
+        settings = arguments.outcome_settings(self._config.sft)
+        if template := self._config.sft.chat_template:
+            settings["chat_template"] = digest(_read_template(template))
         return Recipe(
-            settings={"sft": arguments.outcome_settings(self._config.sft)},
+            settings={"sft": settings},
             inputs={"pairs": self._splits.train.hash},
             models={"policy": self._identity},
             seed=self._config.seed,
         )
 
     def plan(self) -> Work:
-        if not (tokenizer := self._source.tokenizer()).chat_template:
-            install_template(tokenizer)
+        tokenizer = self._source.tokenizer()
+        install_template(tokenizer, self._config.sft.chat_template)
         rows, counts = self._rows(tokenizer)
         return counts._replace(steps=arguments.steps_for(self._arguments, len(rows)))
 
@@ -58,7 +61,7 @@ class Sft:
             logger.info(
                 "The policy has no chat template. Installing one, with end-of-turn and pad tokens."
             )
-            install_template(tokenizer)
+        install_template(tokenizer, config.sft.chat_template)
         rows, counts = self._rows(tokenizer)
 
         def load_base(dtype: str) -> Any:
@@ -75,7 +78,9 @@ class Sft:
             args=self._arguments,
             train_dataset=Dataset.from_list(rows),
             processing_class=tokenizer,
-            peft_config=arguments.lora_config(config.sft, "CAUSAL_LM", **also_trained),
+            peft_config=arguments.lora_config(
+                config.sft, "CAUSAL_LM", model.config, **also_trained
+            ),
         )
         fit(trainer, self._run.stage("sft"), "loss", load_base)
         return counts
@@ -105,11 +110,18 @@ class Sft:
         return rows, Work(rows=len(rows), cut=cut, dropped=dropped)
 
 
-def install_template(tokenizer: Any) -> None:
-    template = resources.resolve("prompts/chat_template.jinja", "prompts")
-    tokenizer.chat_template = read_text(template)
-    tokenizer.add_tokens([_START_OF_TURN], special_tokens=True)
-    tokenizer.add_special_tokens({"eos_token": _END_OF_TURN, "pad_token": _PAD})
+def install_template(tokenizer: Any, named: str | None) -> None:
+    """The named one, if any. A base model gets the bundled one, and the tokens that it uses."""
+    if not tokenizer.chat_template:
+        tokenizer.chat_template = _read_template("prompts/chat_template.jinja")
+        tokenizer.add_tokens([_START_OF_TURN], special_tokens=True)
+        tokenizer.add_special_tokens({"eos_token": _END_OF_TURN, "pad_token": _PAD})
+    if named:
+        tokenizer.chat_template = _read_template(named)
+
+
+def _read_template(name: str) -> str:
+    return read_text(resources.resolve(name, "prompts"))
 
 
 def _adopt_tokens(model: Any, tokenizer: Any) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 from autorule.core.chat import Message, Response
 from autorule.core.config import JudgeConfig
 from autorule.core.errors import RequestError
-from autorule.core.prompts import quoted
 from autorule.judge.backends.question import Question, read_labels
 from autorule.judge.verdicts import Cell, Verdicts
 from autorule.llm import Endpoint, Generation
@@ -37,7 +36,7 @@ class ChatJudge:
         whole = [Question.material(response) for response in responses]
         fitted = [self._question.roughly_fitted(*material) for material in whole]
         questions = [
-            (material, self._question.messages(*material, quoted(rule.text)))
+            (material, self._question.messages(*material, self._question.statement(rule)))
             for material in fitted
             for rule in rules
         ]

@@ -17,8 +17,9 @@ from autorule.core.config import JudgeConfig
 from autorule.core.hardware import Hardware
 from autorule.core.models import Pretrained, load_for_inference
 from autorule.judge.backends.workers import Workers
+from autorule.judge.judging import RuleJudge
 from autorule.judge.student import Student
-from autorule.judge.verdicts import Cell, RuleJudge, Verdicts
+from autorule.judge.verdicts import Cell, Verdicts
 from autorule.rules import Rule
 
 _CHARACTERS_A_TOKEN = 16  # More than any text averages. The rest is not even tokenised.

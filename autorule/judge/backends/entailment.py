@@ -1,9 +1,11 @@
 """An entailment model as the judge: does the reply entail the rule?
 
-It reads the reply alone, so it cannot judge a rule about how the reply fits the question.
+It reads the reply alone, so it cannot judge a rule about how the reply fits the question. For a
+rule's `when`, it reads the user's last message alone.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from autorule.core.models import Pretrained, context_length, load_for_inference
 from autorule.core.prompts import Prompt
 from autorule.judge.backends.statements import Statement
 from autorule.judge.backends.workers import Workers
+from autorule.judge.conditions import last_user_message
 from autorule.judge.verdicts import Verdicts
 from autorule.rules import Rule
 
@@ -46,7 +49,7 @@ class EntailmentJudge:
         ]
         self._decisive = [self._entailment, *against]
         self._config = config
-        self._prompt = Prompt("judge/entailment")
+        self._prompt, self._condition = Prompt("judge/entailment"), Prompt("judge/condition")
         self._encoder = ChatEncoder(source.tokenizer())
         self._model = load_for_inference(source.classifier, hardware)
         self._workers = Workers(self._model)
@@ -55,7 +58,9 @@ class EntailmentJudge:
         self._context = context_length(self._model.config, self._encoder.tokenizer)
 
     def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
-        statements = [Statement.of(rule.text) for rule in rules]
+        statements = list(map(Statement.asking, rules))
+        if any(each.is_condition for each in statements):  # These are never mixed with rules.
+            responses = [replace(r, text=last_user_message(r.prompt)) for r in responses]
         asked = [each for each in statements if not each.refusal]
         found = self._entailed(responses, asked) if asked else [([], False)] * len(responses)
         cells = []
@@ -101,7 +106,9 @@ class EntailmentJudge:
         return found[deciding, np.arange(len(deciding)), self._entailment]
 
     def _texts(self, reply: str, rule: Statement) -> tuple[str, str]:
-        concise = self._config.concise and not rule.is_negated
+        if rule.is_condition:
+            return self._condition.text(part="premise", text=reply), self._encoder.defuse(rule.text)
+        concise = self._config.concise and not (rule.is_negated or rule.is_fault)
         premise, hypothesis = self._prompt.messages(
             reply=reply, rule=self._encoder.defuse(rule.text), concise=concise
         )

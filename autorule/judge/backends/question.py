@@ -10,6 +10,7 @@ from autorule.core.chat import CUT_MARK, ChatEncoder, Message, Response, cut_mid
 from autorule.core.config import JudgeConfig
 from autorule.core.errors import UsageError
 from autorule.core.prompts import Prompt, quoted, transcript
+from autorule.judge.conditions import Condition
 from autorule.judge.verdicts import Cell
 from autorule.rules import Rule
 
@@ -37,6 +38,7 @@ class Question:
     def __init__(self, config: JudgeConfig) -> None:
         self._name = f"judge/{config.layout}"
         self._prompt = Prompt(self._name)
+        self._fault, self._condition = Prompt("judge/fault"), Prompt("judge/condition")
         self._concise = config.concise
         self._characters = config.max_tokens * _CHARS_PER_TOKEN
 
@@ -44,6 +46,11 @@ class Question:
     def material(response: Response) -> tuple[str, str]:
         """The conversation and the reply: the only parts that may be shortened."""
         return transcript(response.prompt), quoted(response.text)
+
+    def statement(self, rule: Rule) -> str:
+        if isinstance(rule, Condition):
+            return self._condition.text(part="rule", text=quoted(rule.text))
+        return self._fault.text(rule=quoted(rule.text)) if rule.is_fault else quoted(rule.text)
 
     def roughly_fitted(self, conversation: str, reply: str) -> tuple[str, str]:
         limits = share_budget(len(conversation), len(reply), self._characters)
@@ -131,7 +138,8 @@ class QuestionTokenizer:
         opening, has_padding, rest = shared.partition(_PADDING_SLOT)
         head, tail = encoder.tokens(opening), encoder.tokens(rest)
         missing = -(len(head) + len(tail)) % self._block_size if has_padding else 0
-        branches = [self._branch(encoder.defuse(quoted(rule.text)) + ending) for rule in rules]
+        statements = map(self._question.statement, rules)
+        branches = [self._branch(encoder.defuse(each) + ending) for each in statements]
         return TokenizedQuestions(head + [self._blank_line] * missing + tail, branches, shortened)
 
     def _label_ids(self) -> dict[int, bool]:

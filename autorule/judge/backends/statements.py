@@ -6,9 +6,10 @@ not apologise" true. It is asked whether the reply does apologise, and the answe
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from autorule.core.logs import logger
+from autorule.judge.conditions import Condition
 from autorule.rules import Rule
 
 _SUBJECT = r"(?:(?:the|a|an) (?:\w+'s )?(?:reply|response|assistant|answer|model|tutor)|it)"
@@ -42,6 +43,15 @@ class Statement:
     text: str
     is_negated: bool = False  # The rule is met where `text` is false.
     refusal: str | None = None
+    # Out of the repr, which is a cache key.
+    is_fault: bool = field(default=False, repr=False)
+    is_condition: bool = field(default=False, repr=False)
+
+    @classmethod
+    def asking(cls, rule: Rule) -> "Statement":
+        if isinstance(rule, Condition):
+            return cls(rule.text, is_condition=True)
+        return replace(cls.of(rule.text), is_fault=rule.is_fault)
 
     @classmethod
     def of(cls, rule: str) -> "Statement":
@@ -65,12 +75,13 @@ def cached_as(rule: str) -> str:
 def warn_of_unfit(rules: Sequence[Rule]) -> None:
     blind = []
     for rule in rules:
-        if refusal := Statement.of(rule.text).refusal:
+        if refusal := Statement.asking(rule).refusal:
             logger.warning(
                 f'"{rule.text}" gets no verdicts: {refusal}. '
-                "Make it one plain statement, or name a chat or distilled --judge."
+                "Make it one plain statement, with any condition in `when`, or name a chat or "
+                "distilled --judge."
             )
-        elif _ABOUT_THE_PROMPT.search(rule.text):
+        elif _ABOUT_THE_PROMPT.search(rule.text) and not isinstance(rule, Condition):
             blind.append(rule.id)
     if blind:
         logger.warning(

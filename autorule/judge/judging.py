@@ -1,0 +1,145 @@
+"""The cheapest way to each verdict: a rule's condition, its check, the cache, then a model."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from autorule.core.chat import Response
+from autorule.core.files import digest
+from autorule.core.logs import progress_bar
+from autorule.core.prompts import Prompt
+from autorule.judge.cache import VerdictCache
+from autorule.judge.conditions import Condition, conditions_of, last_user_message
+from autorule.judge.verdicts import Cell, Judge, Verdicts
+from autorule.rules import Rule
+from autorule.rules.checks import Check
+from autorule.rules.ruleset import DEFAULT_THRESHOLD
+
+# Bounds what a back end holds in memory, and what a kill can lose.
+_RESPONSES_A_CALL = 256
+_RESPONSES_A_TICK = 64
+
+_Answer = tuple[Cell, bool]  # A verdict, and whether the conversation was cut to get it.
+
+
+@dataclass(frozen=True)
+class RuleJudge:
+    """What holds for every back end. `back_end` is None only if no rule needs a model."""
+
+    back_end: Judge | None
+    fingerprint: str = ""  # Of all that can change a verdict, but for the conversation and rule.
+    cache: VerdictCache | None = None
+    is_remote: bool = False
+    is_generative: bool = False  # A chat model, not a classifier.
+    cached_as: Callable[[str], str] = str  # From a rule's text.
+    reads_cache: bool = True
+
+    def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
+        rows = [
+            [_settled(rule, each.text) if holds is True else (holds, False)
+             for rule, holds in zip(rules, conditions, strict=True)]
+            for each, conditions in zip(responses, self._conditions(responses, rules), strict=True)
+        ]  # fmt: skip
+        plain = [rule.unconditional for rule in rules]
+        wanted = [[plain[at] for at, each in enumerate(row) if not each] for row in rows]
+        answers = map(iter, self._by_model(responses, wanted))
+        full = [[each or next(new) for each in row] for row, new in zip(rows, answers, strict=True)]
+        cells = [[cell for cell, _ in row] for row in full]
+        notes = [_notes(each.text, rules, row) for each, row in zip(responses, cells, strict=True)]
+        return Verdicts(rules, cells, [any(cut for _, cut in row) for row in full], notes)
+
+    def judge_with_progress(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
+        parts = []
+        with progress_bar("judge", len(responses)) as bar:
+            for start in range(0, len(responses), _RESPONSES_A_TICK):
+                parts.append(self.judge(responses[start : start + _RESPONSES_A_TICK], rules))
+                bar.update(len(parts[-1].cells))
+        return Verdicts.stacked(rules, parts)
+
+    def _conditions(self, responses: Sequence[Response], rules: Sequence[Rule]) -> list[list[Cell]]:
+        """True where a rule applies, None where it does not, and else why that is unknown."""
+        stated = conditions_of(rules)
+        unwritten = Prompt("judge/condition").text(part="reply") if stated else ""
+        bare = [Response(each.prompt, unwritten) for each in responses]
+        judged = self._by_model(bare, [[*stated.values()]] * len(bare))
+
+        def holds(when: str | Check | None, response: Response, found: dict[str, _Answer]) -> Cell:
+            if when is None:
+                return True
+            asked = last_user_message(response.prompt)
+            cell = _checked(when, asked) if isinstance(when, Check) else found[when][0]
+            if cell is None or isinstance(cell, str):
+                return f"its condition is unknown: {cell}"
+            return True if cell > DEFAULT_THRESHOLD else None
+
+        by_wording = (dict(zip(stated, row, strict=True)) for row in judged)
+        return [
+            [holds(rule.when, response, found) for rule in rules]
+            for response, found in zip(responses, by_wording, strict=True)
+        ]
+
+    def _by_model(
+        self, responses: Sequence[Response], wanted: Sequence[Sequence[Rule]]
+    ) -> list[list[_Answer]]:
+        """Each response's wanted rules. A key is a conversation's hash, then a rule's."""
+        by_identity = {id(rule): rule for row in wanted for rule in row}  # Hashing a rule is slow.
+        rule_keys = {identity: self._key(rule) for identity, rule in by_identity.items()}
+        rules = {rule_keys[identity]: rule for identity, rule in by_identity.items()}
+        keys = [[rule_keys[id(rule)] for rule in row] for row in wanted]
+        hashes = [digest(r.messages) if row else "" for r, row in zip(responses, keys, strict=True)]
+        asked = dict(zip(hashes, zip(responses, keys, strict=True), strict=True))
+
+        known: dict[str, _Answer] = {}
+        if rules and self.cache and self.reads_cache:
+            known |= self.cache.read([h + key for h, (_, row) in asked.items() for key in row])
+        lacking = defaultdict(list)
+        for conversation, (_, row) in asked.items():
+            if missing := tuple(dict.fromkeys(k for k in row if conversation + k not in known)):
+                lacking[missing].append(conversation)
+        for missing, conversations in lacking.items():
+            assert self.back_end, "opened for rules that need no model"
+            for start in range(0, len(conversations), _RESPONSES_A_CALL):
+                batch = conversations[start : start + _RESPONSES_A_CALL]
+                verdicts = self.back_end.judge(
+                    [asked[each][0] for each in batch], [rules[key] for key in missing]
+                )
+                new = {
+                    conversation + key: (cell, cut)
+                    for conversation, row, cut in zip(
+                        batch, verdicts.cells, verdicts.shortened, strict=True
+                    )
+                    for key, cell in zip(missing, row, strict=True)
+                }
+                known |= new
+                if self.cache:  # Failures are left out, so that they are asked again.
+                    self.cache.write(
+                        {k: (p, cut) for k, (p, cut) in new.items() if isinstance(p, float | int)}
+                    )
+        return [[known[h + key] for key in row] for h, row in zip(hashes, keys, strict=True)]
+
+    def _key(self, rule: Rule) -> str:
+        framing = "condition" if isinstance(rule, Condition) else "fault" if rule.is_fault else None
+        framed = [Prompt(f"judge/{framing}").hash] if framing else []
+        return digest([self.fingerprint, self.cached_as(rule.text), *framed])
+
+
+def _settled(rule: Rule, reply: str) -> _Answer | None:
+    """None where a model must be asked."""
+    if not (reply.strip() or rule.is_fault):  # Or silence would pass every "avoid X" rule.
+        return 0.0, False
+    return (_checked(rule.check, reply), False) if rule.check else None
+
+
+def _checked(check: Check, text: str) -> Cell:
+    try:
+        return float(check.passes(text))
+    except TimeoutError:
+        return "the check's regular expression ran out of time"
+
+
+def _notes(reply: str, rules: Sequence[Rule], cells: Sequence[Cell]) -> dict[str, str]:
+    return {
+        rule.id: note
+        for rule, cell in zip(rules, cells, strict=True)
+        if rule.check and cell == rule.is_fault and (note := rule.check.note(reply))
+    }

@@ -1,0 +1,72 @@
+# The first edition of grpo.yaml. A run that began under it goes on under it.
+format: 1
+data:
+  source: ultrafeedback
+on_cpu:
+  data: {max_select: 100, max_test: 100}
+  policy:
+    model: HuggingFaceTB/SmolLM2-135M-Instruct
+  evaluator:
+    model: cross-encoder/ms-marco-MiniLM-L6-v2
+  reward_model:
+    max_tokens: 256
+  sft:
+    max_tokens: 256
+    lora: {rank: 8, alpha: 16}
+    trainer: {max_steps: 20, per_device_train_batch_size: 2, learning_rate: 3e-4}
+  rm:
+    base: cross-encoder/ms-marco-MiniLM-L6-v2
+    trainer: {max_steps: 50, per_device_train_batch_size: 4, learning_rate: 2e-5}
+  grpo:
+    max_prompt_tokens: 96
+    lora: {rank: 8, alpha: 16}
+    trainer:
+      max_steps: 10
+      per_device_train_batch_size: 8
+      num_generations: 4
+      max_completion_length: 64
+      temperature: 0.7
+      learning_rate: 1e-4
+      lr_scheduler_type: constant
+      beta: 0.001
+      save_steps: 5
+  select: {strict: false}
+  audit: {probe_prompts: 0}
+  eval: {prompts: 8, max_tokens: 64}
+on_gpu:
+  policy:
+    model: Qwen/Qwen3-4B-Instruct-2507
+  evaluator:
+    model: Qwen/Qwen3-8B
+  sft:
+    batch_size: 64
+    lora: {rank: 16, alpha: 32}
+    trainer:
+      num_train_epochs: 1
+      per_device_train_batch_size: 8
+      learning_rate: 1e-4
+      warmup_steps: 0.05
+  rm:
+    base: Skywork/Skywork-Reward-V2-Qwen3-1.7B
+    batch_size: 64
+    lora: {rank: 16, alpha: 32}
+    trainer:
+      num_train_epochs: 1
+      per_device_train_batch_size: 8
+      learning_rate: 5e-5
+      warmup_steps: 0.1
+  grpo:
+    batch_size: 64
+    lora: {rank: 16, alpha: 32}
+    trainer:
+      max_steps: 500
+      per_device_train_batch_size: 8
+      num_generations: 8
+      max_completion_length: 1024
+      learning_rate: 1e-5
+      lr_scheduler_type: constant_with_warmup
+      warmup_steps: 0.03
+      beta: 0.001
+      save_steps: 25
+    monitor: {every: 25}
+  eval: {prompts: 200, max_tokens: 1024}

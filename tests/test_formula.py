@@ -1,0 +1,116 @@
+"""Properties of the reward's formula, on any verdicts."""
+
+import numpy as np
+import pytest
+from conftest import user
+from hypothesis import given
+from hypothesis import strategies as st
+
+from autorule import Rule
+from autorule.core.chat import Response
+from autorule.judge import Verdicts
+from autorule.reward.formula import Coefficients, Rollouts, reward
+
+REPLIES = 6
+SHARES = st.floats(0, 1)
+RAW = st.lists(st.floats(-1e6, 1e6), min_size=REPLIES, max_size=REPLIES).map(np.array)
+TOKENS = st.lists(st.integers(1, 10_000), min_size=REPLIES, max_size=REPLIES)
+EARLIER_SETTINGS = {
+    "alpha": st.floats(-20, 100),
+    "beta": st.floats(-20, 20),
+    "max_missing": SHARES,
+    "mean": st.floats(-5, 5),
+    "std": st.floats(0.01, 10),
+    "floor": st.none() | st.floats(-5, 5),
+    "free_tokens": st.none() | st.integers(1, 300),
+    "probabilities": st.booleans(),
+}
+SETTINGS = st.builds(
+    Coefficients,
+    **EARLIER_SETTINGS,
+    credit_truncated=st.booleans(),
+    relative_length=st.floats(0, 9),
+)
+
+
+@st.composite
+def verdicts(draw, kinds, cells):
+    rules = [
+        Rule(
+            id=f"r{at}",
+            text="True.",
+            kind=kind,
+            weight=draw(st.floats(0.01, 100)),
+            pass_rate=draw(st.none() | SHARES),
+        )
+        for at, kind in enumerate(draw(kinds))
+    ]
+    return Verdicts(
+        rules, [[draw(cells) for _ in rules] for _ in range(REPLIES)], [False] * REPLIES
+    )
+
+
+def rollouts(tokens, prompts="aaabbb", limit=5000):
+    return Rollouts.of([Response((user(each),), "") for each in prompts], tokens, limit)
+
+
+KINDS = st.lists(st.sampled_from(["reward", "penalty", "veto"]), max_size=5)
+ANY = verdicts(KINDS.map(lambda kinds: ["veto", *kinds]), SHARES | st.none() | st.just("down"))
+PLAIN = verdicts(st.lists(st.just("reward"), min_size=1, max_size=9), SHARES | st.just("down"))
+
+
+@given(ANY, st.none() | RAW, TOKENS, SETTINGS)
+def test_a_vetoed_reply_never_outranks_one_without_a_veto(found, raw, tokens, settings):
+    is_veto = [rule.kind == "veto" for rule in found.rules]
+    vetoed = (found.passed[:, is_veto] == 1).any(axis=1)
+    undecided = found.missing[:, is_veto].any(axis=1) & ~vetoed
+    scores = reward(found, raw, rollouts(tokens), settings)
+    alone = [  # As a server gets them.
+        reward(found.row(at), raw if raw is None else raw[[at]], None, settings).reward[0]
+        for at in range(REPLIES)
+    ]
+    for values in (scores.reward, scores.rule_mean, np.array(alone)):
+        assert np.isnan(values[undecided]).all()
+        assert not np.isnan(values[vetoed]).any()
+        others = values[~vetoed & ~np.isnan(values)]
+        assert values[vetoed].max(initial=-np.inf) < others.min(initial=np.inf)
+
+
+@given(PLAIN, st.none() | RAW, TOKENS, st.builds(Coefficients, **EARLIER_SETTINGS))
+def test_rules_without_the_new_keys_score_exactly_as_released(found, raw, tokens, c):
+    met = found.probabilities if c.probabilities else found.passed
+    missing = np.isnan(met)
+    passed = np.where(
+        missing, [np.nan if r.pass_rate is None else r.pass_rate for r in found.rules], met
+    )
+    weights = np.array([rule.weight for rule in found.rules]) * ~np.isnan(passed)
+    scorable = (missing.mean(axis=1) <= c.max_missing) & ~missing.all(axis=1)
+    mean = np.nansum(passed * weights, axis=1) / np.where(scorable, weights.sum(axis=1), np.nan)
+    counted = mean if raw is None or c.floor is None else mean * (raw > c.floor)
+    total = (0 if raw is None else (raw - c.mean) / c.std) + c.alpha * counted + c.beta
+    if c.free_tokens:
+        total -= np.maximum(0, np.array(tokens) / c.free_tokens - 1) / 2
+
+    scores = reward(found, raw, rollouts(tokens), c)
+    np.testing.assert_array_equal(scores.rule_mean, mean)
+    np.testing.assert_array_equal(scores.reward, total)
+
+
+def rewards(cells, tokens, raw=None, **settings):
+    rules = [Rule(id="good", text="Good."), Rule(id="bad", text="Bad.", kind="penalty", weight=0.5)]
+    plain = {"alpha": 1, "beta": 0, "max_missing": 0, "mean": 0, "std": 1, "floor": None}
+    coefficients = Coefficients(**plain | settings, free_tokens=None)
+    found = Verdicts(rules, cells, [False] * REPLIES)
+    return reward(found, raw, rollouts(tokens, limit=100), coefficients).reward.tolist()
+
+
+def test_length_counts_against_replies_to_the_same_prompt():
+    found = rewards([[1, 0]] * 5 + [[0, 0]], [1, 2, 3, 40, 40, 10], relative_length=1)
+    assert found == pytest.approx([4 / 3, 1, 4 / 5, 6 / 7, 6 / 7, 0])
+
+
+def test_what_withholds_credit_forgives_no_penalty():
+    cells, tokens = [[1, 0], [1, 1]] * 3, [9, 9, 100, 100, 9, 9]
+    raw = np.array([0, 0, 0, 0, -2, -2])
+    found = rewards(cells, tokens, raw, floor=-1, credit_truncated=False)
+    assert found == [1, 0.5, 0, -0.5, -2, -2.5]
