@@ -119,10 +119,12 @@ def _gaming(trend: "_Trend") -> Iterator[tuple[str, str]]:
 def _other_troubles(trend: "_Trend", rules: RuleSet) -> Iterator[tuple[str, str]]:
     length = "completions/mean_length"
     if trend.rose(length, trend.before(length) / 2) or trend.fell(length, trend.before(length) / 3):
-        fix = "Read a few; judge.concise or a check on words holds length steady."
+        fix = (
+            "Read a few. reward.relative_length holds length down, and too much of it cuts answers."
+        )
         yield "length", f"Reply length has drifted {trend.change(length, '.0f')} tokens. {fix}"
     if (cut := trend.now("completions/clipped_ratio")) >= 0.25:
-        fix = "Raise grpo.trainer.max_completion_length, or find the rule that rewards length."
+        fix = "Raise grpo.trainer.max_completion_length, or set reward.credit_truncated=false."
         yield "cut", f"{cut:.0%} of replies are cut at the length limit. {fix}"
     if (flat := trend.now("frac_reward_zero_std")) >= 0.5:
         fix = "Raise num_generations or the temperature, or add harder rules."
