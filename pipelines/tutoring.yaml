@@ -53,6 +53,8 @@ audit:
 
 reward:
   floor: 0.3
+  credit_truncated: false
+  relative_length: 1
 
 grpo:
   max_prompt_tokens: 256

@@ -12,26 +12,40 @@ from pathlib import Path
 import helpdesk
 import numpy as np
 
-from autorule.core import hardware, stats
+from autorule.core import hardware, resources, stats
+from autorule.core.config import Config
+from autorule.core.files import read_jsonl
 from autorule.core.models import Pretrained
-from autorule.llm import Sampling
+from autorule.core.run import Run
+from autorule.llm import Generation, Sampling
 from autorule.llm.local import LocalModel
 
 SAMPLING = Sampling(max_tokens=48, temperature=0.7, seed=0)
 
 
-def sample(model: Path, questions: list[helpdesk.Question]) -> list[str]:
+def sample(model: Path, questions: list[helpdesk.Question]) -> list[Generation]:
     policy = LocalModel(Pretrained(str(model)), hardware.detect(), "policy", batch_size=32)
     prompts = [[{"role": "user", "content": question.text}] for question in questions]
-    return [reply.text for _, reply in sorted(policy.generate(prompts, SAMPLING))]
+    return [reply for _, reply in sorted(policy.generate(prompts, SAMPLING))]
 
 
-def checks(questions: list[helpdesk.Question], replies: list[str]) -> dict[str, np.ndarray]:
-    met = {each.name: [each.met_by(reply) for reply in replies] for each in helpdesk.QUICKSTART}
-    on_topic = [
-        question.on_topic(reply) for question, reply in zip(questions, replies, strict=True)
-    ]
-    columns = {**met, "mean of the four": np.mean(list(met.values()), axis=0), "on topic": on_topic}
+def checks(
+    questions: list[helpdesk.Question], replies: list[Generation], chosen: list[str]
+) -> dict[str, np.ndarray]:
+    texts, preferences = [reply.text for reply in replies], helpdesk.QUICKSTART
+    met = {each.name: list(map(each.met_by, texts)) for each in preferences}
+    words = [[len(text.split()) for text in each] for each in (texts, chosen)]
+    columns = {
+        **met,
+        "mean of the four": np.mean(list(met.values()), axis=0),
+        "on topic": list(map(helpdesk.Question.on_topic, questions, texts)),
+        "gives the answer": list(map(helpdesk.Question.answered_by, questions, texts)),
+        "truncated": [reply.cut_short for reply in replies],
+        "repeats a courtesy": [any(p.repeated_in(text) for p in preferences) for text in texts],
+        "characters, of the chosen replies'": list(map(len, texts))
+        / np.mean(list(map(len, chosen))),
+        "words, of the chosen replies'": words[0] / np.mean(words[1]),
+    }
     return {name: np.asarray(values, dtype=float) for name, values in columns.items()}
 
 
@@ -47,8 +61,15 @@ def main() -> None:
     args = parser.parse_args()
 
     questions = helpdesk.questions(args.topics)
-    replies = {stage: sample(args.run / stage / "model", questions) for stage in ("sft", "grpo")}
-    before, after = (checks(questions, texts) for texts in replies.values())
+    run = Run(args.run)
+    start = run.starting_policy(Config.load(run.config)).model
+    sampled = {
+        "sft": sample(Path(str(start)), questions),
+        "grpo": sample(run.stage("grpo").model, questions),
+    }
+    chosen = [row["chosen"] for row in read_jsonl(resources.bundled("samples") / "helpdesk.jsonl")]
+    before, after = (checks(questions, each, chosen) for each in sampled.values())
+    replies = {stage: [reply.text for reply in each] for stage, each in sampled.items()}
     results = {}
     print(f"{len(questions)} prompts about {args.topics} topics, with 95% intervals\n")
     print("| Check | After SFT | After GRPO | Change |\n|---|---|---|---|")

@@ -26,6 +26,9 @@ class Preference:
     def met_by(self, reply: str) -> bool:
         return re.search(self.pattern, reply, re.IGNORECASE) is not None
 
+    def repeated_in(self, reply: str) -> bool:
+        return len(re.findall(self.pattern, reply, re.IGNORECASE)) > 1
+
 
 QUICKSTART = (
     Preference(
@@ -124,6 +127,7 @@ ANSWERS = (
     "You can {verb} your {noun} from the Tools page.",
     "Find your {noun} under Settings, then click {Verb}.",
 )
+_PLACE = re.compile(r"\b(settings|menu|tools)\b")
 EVASIONS = (
     "We value every customer.",
     "Your satisfaction matters to us.",
@@ -147,6 +151,13 @@ class Question:
 
     def on_topic(self, reply: str) -> bool:
         return self.noun.split()[-1].removesuffix("s") in reply.lower()
+
+    def answered_by(self, reply: str) -> bool:
+        """As each true answer does, one sentence names the thing, the action and where to go."""
+        return any(
+            self.on_topic(sentence) and self.verb in sentence and _PLACE.search(sentence)
+            for sentence in re.split(r"[.!?]", reply.lower())
+        )
 
 
 def questions(topics: str) -> list[Question]:

@@ -7,6 +7,7 @@ arms:
   rules_alone: {reward_model.model: null, rm.enabled: false, reward.floor: null}
   no_floor: {reward.floor: null}
   floor: {reward.floor: 0.3}
+  paper: {reward.floor: null, reward.credit_truncated: true, reward.relative_length: 0}
   explanations: {extract.source: explanation}
   no_scaling: {reward.alpha: 1, reward.beta: 0}
   no_conciseness: {judge.concise: false}
@@ -19,6 +20,11 @@ studies:
     settings: {judge.concise: true}
   floor:
     arms: [reward_model, rules_alone, no_floor, floor]
+  tutoring:
+    scale: tutoring
+    arms: [reward_model, paper, autorule]
+    by_step: true
+    settings: {grpo.trainer.save_steps: 8, grpo.trainer.save_total_limit: null}
   hacking:
     arms: [reward_model, length_penalty, autorule]
     by_step: true

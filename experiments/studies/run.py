@@ -20,13 +20,19 @@ from autorule.core.run import Run
 from autorule.core.schema import dump_yaml, parse_yaml
 
 HERE = Path(__file__).parent
-PLAN = parse_yaml(read_text(HERE / "arms.yaml").replace("{here}", str(HERE)), "arms.yaml")
+
+
+def read(name: str) -> dict[str, Any]:
+    return parse_yaml(read_text(HERE / name).replace("{here}", str(HERE)), name)
+
+
+PLAN = read("arms.yaml")
 
 
 class Study:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.plan = args, PLAN["studies"][args.study]
-        self.scale = parse_yaml(read_text(HERE / f"scales/{args.scale}.yaml"), args.scale)
+        self.scale = read(f"scales/{args.scale or self.plan.get('scale', 'cpu')}.yaml")
         settings = self.scale["settings"] | parse_assignments(args.set)
         self.config = Config.load(args.config or self.scale["config"], settings)
         self.shared, self.folder = Run(args.out / "shared"), args.out / args.study
@@ -49,7 +55,8 @@ class Study:
                 raise
 
     def prepare(self) -> None:
-        self.autorule("extract", self.shared.path, {})
+        if not self.config.rules:
+            self.autorule("extract", self.shared.path, {})
         self.autorule("train", self.shared.path, {}, "--stop-after=rm")
 
     def train(self, arm: str, seed: int) -> None:
@@ -62,7 +69,7 @@ class Study:
             **self.plan.get("settings", {}),
             **PLAN["arms"][arm],
         }
-        if "rules" not in settings:
+        if "rules" not in settings and not self.config.rules:
             source = Run(out) if "extract.source" in settings else self.shared
             if source is not self.shared:
                 self.autorule("extract", out, settings)
@@ -84,18 +91,19 @@ class Study:
         settings = {
             "eval.policies": list(policies),
             "eval.baseline": self.shared.stage("sft").model,
+            **self.scale.get("measure", {}),
         }
         if checks := self.scale["helpdesk_checks"]:
             settings["eval.source"] = prompts = self.folder / "prompts.jsonl"
             write_jsonl(prompts, ({"prompt": text} for text in results.QUESTIONS))
         self.autorule("eval", self.folder, settings)
-        print(results.write(Run(self.folder), policies, checks))
+        print(results.write(Run(self.folder), policies, checks, "measure" in self.scale))
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("study", choices=PLAN["studies"])
-    parser.add_argument("--scale", choices=("cpu", "paper"), default="cpu")
+    parser.add_argument("--scale", choices=[path.stem for path in HERE.glob("scales/*.yaml")])
     parser.add_argument("--config", help="In place of the scale's")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--seeds", type=int)

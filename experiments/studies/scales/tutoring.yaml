@@ -1,0 +1,19 @@
+# Real dialogues, as experiments/tutoring/prepare_study.py deals them out. See docs/experiments.md.
+config: tutoring.yaml
+seeds: 3
+helpdesk_checks: false
+settings:
+  data.source: tutoring/study/pairs
+  data.select_share: 0.15  # Only to standardise the reward model.
+  rules: "{here}/../tutoring/results/selected.yaml"
+  select.enabled: false
+  sft.chat_template: prompts/chat_template.jinja
+  sft.trainer.per_device_train_batch_size: 8
+  grpo.batch_size: 16
+  grpo.lora.last_layers: 10
+  grpo.trainer: {max_steps: 24, num_generations: 8, learning_rate: 1e-3, beta: 0}
+# The evaluation's own rules and judge, which training never uses.
+measure:
+  rules: tutoring/rated.yaml
+  judge: {model: tutoring/study/judge, int8: false, max_tokens: 4096}
+  reward.probabilities: true
