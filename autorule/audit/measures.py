@@ -1,7 +1,7 @@
 """What an audit says of each rule, of the set and of the judge. `docs/audit.md` has the terms."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -146,9 +146,12 @@ def determinism(judge: RuleJudge, evidence: Evidence) -> stats.Estimate | None:
     only_words = np.isin(yes_share[~np.isnan(yes_share)], (0, 1)).all()
     if only_words and isinstance(judge.back_end, ChatJudge):
         responses = evidence.responses[0::2][:_SAMPLED_PAIRS]
-        repeats = [
-            judge.back_end.judge(responses, rules, temperature=1).probabilities
-            for _ in progress(range(_REPEATS), "determinism", _REPEATS)
+        sampling = replace(judge, back_end=judge.back_end.sampling())
+        repeats = [  # Each is cached apart.
+            replace(sampling, fingerprint=f"{judge.fingerprint}, draw {number}")
+            .judge(responses, rules)
+            .probabilities
+            for number in progress(range(_REPEATS), "determinism", _REPEATS)
         ]
         yes_share = np.ma.masked_invalid(repeats).mean(axis=0).filled(np.nan)
         prompts = evidence.prompts[:_SAMPLED_PAIRS]

@@ -17,7 +17,9 @@ def name(*arguments: Any) -> None:
 
 
 def after(stage: str, run: Run, *, too_few_to_select: bool = False) -> None:
-    if later := next_after(stage, run):
+    if run.stage(stage).gaps:
+        logger.info(f"\nNext: the same command again, since {stage} is incomplete.")
+    elif later := next_after(stage, run):
         name(later.command, "--out", run.path, *lenient(too_few_to_select))
     else:
         name("report", run.path)

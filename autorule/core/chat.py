@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypedDict, TypeVar
@@ -19,7 +20,12 @@ THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 COMMON_CONTROL_TOKENS = re.compile(
     r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|</?s>|<(?:start|end)_of_turn>|\[/?INST\]"
 )
-_UNQUOTED_CLOSE = re.compile(rf"(?<![`'\"]){THINK_CLOSE}|{THINK_CLOSE}(?![`'\"])")
+# The tag, or a quotation or code that may hold it.
+_CLOSE_OR_QUOTED = re.compile(
+    rf"{THINK_CLOSE}|```(?s:.){{0,4000}}?```|`[^`\n]{{1,400}}`|“[^”\n]{{1,400}}”|「[^」\n]{{1,400}}」"
+    r"""|(?<!\w)"(?!\s)[^"\n]{1,400}"(?!\w)|(?<!\w)'(?!\s)[^'\n]{1,400}'(?!\w)"""
+)
+_SAMPLE_ROLES = ("system", "user", "assistant", "user")
 
 
 class Message(TypedDict):
@@ -56,13 +62,14 @@ def split_thinking(output: str) -> tuple[str, str]:
     """
     output = output.strip()
     is_opened = output.startswith(THINK_OPEN)
-    thinking, *answer = _UNQUOTED_CLOSE.split(output.removeprefix(THINK_OPEN), maxsplit=1)
-    if is_opened and not answer:
-        thinking, _, rest = thinking.partition(THINK_CLOSE)
-        return thinking.strip(), rest.strip()
-    if is_opened or (answer and THINK_OPEN not in thinking):
-        return thinking.strip(), answer[0].strip()
-    return "", output
+    body = output.removeprefix(THINK_OPEN)
+    if THINK_CLOSE not in body:
+        return (body.strip(), "") if is_opened else ("", output)
+    closes = (each for each in _CLOSE_OR_QUOTED.finditer(body) if each[0] == THINK_CLOSE)
+    at = next((each.start() for each in closes), body.index(THINK_CLOSE) if is_opened else None)
+    if at is None or (not is_opened and THINK_OPEN in body[:at]):
+        return "", output
+    return body[:at].strip(), body[at + len(THINK_CLOSE) :].strip()
 
 
 def join_thinking(thinking: str, answer: str) -> str:
@@ -90,14 +97,33 @@ def share_budget(first: int, second: int, budget: int) -> tuple[int, int]:
     return first_share, min(second, budget - first_share)
 
 
+def _frame(tokenizer: Any) -> str:
+    """What a chat template writes around a plain conversation. Some take no system message."""
+    for roles in (_SAMPLE_ROLES, _SAMPLE_ROLES[1:]) if tokenizer.chat_template else ():
+        with suppress(TemplateError):
+            messages = [{"role": role, "content": "."} for role in roles]
+            return tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True
+            )
+    return ""
+
+
+def _marks_a_turn(token: str, frame: str) -> bool:
+    """Not every tokenizer flags its markers as special. Think tags belong to the reply."""
+    if token in (THINK_OPEN, THINK_CLOSE) or len(token.strip()) < 2 or token.strip().isalnum():
+        return False
+    return token in frame or COMMON_CONTROL_TOKENS.fullmatch(token) is not None
+
+
 class ChatEncoder:
     """A tokenizer for which control tokens inside a message stay text, never a new turn."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder.values()
-        special = {token.content for token in added if token.special}
-        self._control_tokens = re.compile("|".join(map(re.escape, sorted(special))) or "(?!)")
+        frame = _frame(tokenizer) if not all(token.special for token in added) else ""
+        markers = {t.content for t in added if t.special or _marks_a_turn(t.content, frame)}
+        self._control_tokens = re.compile("|".join(map(re.escape, sorted(markers))) or "(?!)")
 
     def defuse(self, text: str) -> str:
         return defuse(text, self._control_tokens)

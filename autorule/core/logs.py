@@ -56,6 +56,7 @@ def check_failures(
     summary = f"{failed} of {total} {what}. Most often: {reasons.most_common(1)[0][0]}."
     if failed > limit * total:
         raise AutoRuleError(
-            f"{summary}\n{fix}, and run the command again. Finished calls are saved."
+            f"{summary}\nThe work is incomplete. {fix}, and run the command again. "
+            "Finished calls are saved."
         )
     logger.warning(summary)

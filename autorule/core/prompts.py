@@ -12,9 +12,9 @@ from autorule.core.chat import Message
 from autorule.core.errors import UsageError
 from autorule.core.files import digest, read_text
 
-# The tags that the templates put around users' and models' text.
+# The tags that the templates put around users' and models' text, and the one that ends thinking.
 _TAG = re.compile(
-    r"<(?=\s*/?\s*(conversation|system|user|assistant|tool|reply|rule|rules|analysis|side)\b)",
+    r"<(?=\s*/?\s*(conversation|system|user|assistant|tool|reply|rule|rules|analysis|side|think)\b)",
     re.IGNORECASE,
 )
 

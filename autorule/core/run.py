@@ -80,6 +80,11 @@ class StageFolder:
         return self._marker.exists()
 
     @property
+    def gaps(self) -> int:
+        """The calls that an outage left unanswered. The stage has a result, but runs again."""
+        return self.record().get("incomplete", 0) if self.finished else 0
+
+    @property
     def last_checkpoint(self) -> Path | None:
         """The newest whole one."""
         whole = [file.parent for file in self.checkpoints.glob(f"checkpoint-*/{WHOLE_CHECKPOINT}")]
@@ -94,12 +99,12 @@ class StageFolder:
         return read_versioned(files[0], FORMAT) if files else {}
 
     def needs_running(self, recipe: Recipe, *, accept_changes: bool = False) -> bool:
-        """False if it finished with this recipe. Refuses to mix work from two recipes."""
+        """False if it finished whole with this recipe. Refuses to mix work from two recipes."""
         afresh = f"Choose another --out, or delete {self.path} to run this stage again."
         if self.finished:
             if changes := _changes(self.record(), recipe):
                 raise _refusal(f"{self.path} was made", changes, afresh)
-            return False
+            return bool(self.gaps)
         if self._attempt.exists() and (checkpoint := self.last_checkpoint):
             attempt = read_versioned(self._attempt, FORMAT)
             changes = _changes(attempt, recipe)
@@ -119,18 +124,23 @@ class StageFolder:
         if is_main_process():
             write_json(self._attempt, self._describe(recipe))
 
-    def finish(self, recipe: Recipe, counts: dict[str, int]) -> None:
+    def finish(self, recipe: Recipe, counts: dict[str, int], gaps: int = 0) -> None:
         if not is_main_process():
             return
         record = {
             **self._describe(recipe),
             "libraries": {name: metadata.version(name) for name in _LIBRARIES},
             "counts": counts,
+            **({"incomplete": gaps} if gaps else {}),
             "processes": process_count(),
             "seconds": round(time.monotonic() - self._started, 1),
         }
         write_json(self._marker, record)
         self._attempt.unlink()
+
+    def reopen(self) -> None:
+        """Its saved calls stay."""
+        self._marker.unlink(missing_ok=True)
 
     def _describe(self, recipe: Recipe) -> dict[str, Any]:
         accepted = {"accepted_changes": self._accepted} if self._accepted else {}

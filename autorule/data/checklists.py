@@ -49,7 +49,9 @@ def _items(value: Any, where: str) -> list[Any]:
             return _items(parse_json(value, where), where)
         value = parse_yaml(value, where)  # pandas writes a list with single quotes.
     value = value.tolist() if hasattr(value, "tolist") else value  # From Parquet, under verl.
-    if value is None or value != value:  # pandas has NaN for an empty cell.
+    if value is None or (
+        isinstance(value, float) and value != value
+    ):  # pandas has NaN for an empty cell.
         return []
     if isinstance(value, str):
         return [LIST_MARKER.sub("", line) for line in value.splitlines()]

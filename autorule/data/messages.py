@@ -1,8 +1,10 @@
 """Chat messages from the many ways that files write them."""
 
+import ast
 import json
 import re
 import reprlib
+from contextlib import suppress
 from typing import Any
 
 from autorule.core.chat import Message, Response, join_thinking
@@ -19,13 +21,14 @@ _ROLES = {
     "function_call": "assistant",
     "tool": "tool", "function": "tool", "observation": "tool",
 }  # fmt: skip
+_HOLDS_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["']\w+["']\s*:""")
 _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 
 
 def to_messages(value: Any, role_of_text: str, where: str) -> Messages:
     """From a list of messages, a single one, or bare text."""
-    if type(value) in (str, int, float):
-        value = {"role": role_of_text, "content": str(value)}
+    if isinstance(value, str) or type(value) in (int, float):
+        value = {"role": role_of_text, "content": "" if is_nan(value) else str(value)}
     if isinstance(value, dict):
         value = value.get("messages", [value])
     if not isinstance(value, list | tuple):
@@ -51,7 +54,10 @@ def to_continuation(value: Any, where: str) -> Messages:
 def to_response(prompt: Any, response: Any, where: str, rules: Any = None) -> Response:
     """From a prompt and a reply, each a string or a list of messages, and the row's own rules."""
     try:
-        *earlier, reply = to_continuation(_with_thinking_inline(response), f"{where}, response")
+        turns = to_messages(_with_thinking_inline(response), "assistant", f"{where}, response")
+        if turns and turns[-1]["role"] == "tool":  # It ended before it gave an answer.
+            turns += ({"role": "assistant", "content": ""},)
+        *earlier, reply = to_continuation(turns, f"{where}, response")
         conversation = to_prompt(prompt, where) + tuple(earlier)
         return Response(conversation, reply["content"], to_checklist(rules, where))
     except Dropped as reason:
@@ -68,6 +74,36 @@ def _with_thinking_inline(response: Any) -> Any:
     if not isinstance(thinking, str) or answer is None:
         return response
     return [*earlier, {**last, "content": join_thinking(thinking, answer)}]
+
+
+def is_nan(value: Any) -> bool:
+    """What pandas has for an empty cell."""
+    return isinstance(value, float) and value != value
+
+
+def decoded(cell: Any) -> Any:
+    """Messages reach a text column as JSON, or as Python prints them. Other JSON stays text."""
+    if isinstance(cell, str) and _HOLDS_MESSAGES.match(cell):
+        value = literal(cell)
+        inner = value.get("messages", [value]) if isinstance(value, dict) else value
+        if isinstance(inner, list) and inner and all(map(_is_message, inner)):
+            return value
+    return cell
+
+
+def literal(cell: str) -> Any:
+    """The list or mapping that some text spells, or else None."""
+    # NumPy prints an array of messages without commas.
+    for parse in (json.loads, lambda text: ast.literal_eval(text.replace("}\n {", "}, {"))):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return value if isinstance(value := parse(cell.strip()), list | dict) else None
+    return None
+
+
+def _is_message(item: Any) -> bool:
+    if not (isinstance(item, dict) and item.keys() & {"content", "value", "tool_calls"}):
+        return False
+    return str(item.get("role") or item.get("from")).lower() in _ROLES
 
 
 def is_transcript(value: Any) -> bool:
@@ -95,7 +131,8 @@ def _message(item: Any, where: str) -> Message:
     fields = item if isinstance(item, dict) else {}
     speaker = fields.get("role") or fields.get("from")
     role = _ROLES.get(speaker.lower()) if isinstance(speaker, str) else None
-    content = _text(fields.get("content", fields.get("value")))
+    content = fields.get("content", fields.get("value", False))
+    content = "" if content is None or is_nan(content) else _text(content)
     if calls := fields.get("tool_calls"):
         content = f"{content or ''}\n{json.dumps(calls, ensure_ascii=False, default=str)}".strip()
     if role is None or content is None:

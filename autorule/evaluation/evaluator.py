@@ -125,7 +125,8 @@ class Evaluator:
             Call(digest([model, sampling.key, q]), q, sampling, keep_if_readable) for q in questions
         ]
         rows = self._journal.ask(calls, self._calls, label)
-        self.failure = next(iter(failures(rows)), self.failure)
+        for reason, _ in failures(rows).most_common(1):
+            self.failure = reason
         return [read(generation(row)) for row in rows]
 
     @cached_property

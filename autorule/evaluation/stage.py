@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from autorule.core.config import Config
 from autorule.core.errors import UsageError
-from autorule.core.files import digest, write_json, write_jsonl
+from autorule.core.files import digest, read_jsonl, write_json, write_jsonl
 from autorule.core.logs import check_failures, logger, progress
 from autorule.core.models import release_memory
 from autorule.core.run import FORMAT, Recipe, Run
@@ -88,6 +88,8 @@ class Evaluation:
             judgments += (judged := self._judge(baseline, name, replies))
             policies[name]["versus"] = winrate.summarise(judged, self._difficulties)
         write_jsonl(self._run.eval_judgments, judgments)
+        if self._calls.exists():  # Their order must not tell of a race, or an outage.
+            write_jsonl(self._calls, sorted(read_jsonl(self._calls), key=lambda row: row["key"]))
         metrics = {"prompts": len(self._items), "baseline": baseline, "policies": policies}
         write_json(self._run.stage("eval").metrics, {"format": FORMAT, **metrics, **self._about()})
         return Evaluated(len(self._items), sum(row["preference"] is None for row in judgments))

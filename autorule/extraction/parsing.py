@@ -5,12 +5,15 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from autorule.core import words as any_script
 from autorule.llm.journal import UnreadableError
 from autorule.rules.ruleset import LIST_MARKER
 
 _COPIED_RUN_WORDS = 6
 _COPIED_SENTENCE_WORDS = 3
 _SUPPORT = re.compile(r"\(\d+ pairs?\)")  # Teachers copy it from the list that they were shown.
+_ONLY_EMPTY = re.compile(r"\A\[\s*\]|\[\s*\][\s`*.}]*\Z")
+_OPENS_A_FULL_LIST = re.compile(r"""\[\s*["'“{\[\d]""")
 _LABEL_VERDICT = re.compile(r"[*\"]*\blabel\**:[ *]*(sound|mistaken)\b[*.\"]*", re.IGNORECASE)
 
 
@@ -20,7 +23,10 @@ def rule_list(answer: str) -> list[str]:
     items = _last_json_list(answer, lambda item: isinstance(item, str))
     if items is None and not bullets:
         raise UnreadableError("the answer holds no list of rules")
-    return [text for text in map(_tidy, items or bullets) if words(text)]
+    rules = [text for text in map(_tidy, items or bullets) if words(text)]
+    if (items or bullets) and not rules:
+        raise UnreadableError("the answer's list holds no words")
+    return rules
 
 
 def merged_groups(answer: str, count: int) -> list[dict[str, Any]]:
@@ -93,17 +99,15 @@ def sentences(text: str) -> list[str]:
 
 def is_copied(rule: str, texts: Iterable[str]) -> bool:
     """Does the rule hold a whole sentence of these texts, or a long run of their words?"""
-    own = words(rule)
-    whole_rule = f" {' '.join(own)} "
-    starts = range(len(own) - _COPIED_RUN_WORDS + 1)
-    runs = [f" {' '.join(own[start : start + _COPIED_RUN_WORDS])} " for start in starts]
+    own = any_script.words(rule)
+    whole_rule, runs = f" {' '.join(own)} ", any_script.runs(own, _COPIED_RUN_WORDS)
+    shortest = min(_COPIED_SENTENCE_WORDS, any_script.size(own))
     for text in texts:
-        whole_text = f" {' '.join(words(text))} "
-        if any(run in whole_text for run in runs):
+        whole_text = f" {' '.join(any_script.words(text))} "
+        if any(f" {' '.join(run)} " in whole_text for run in runs):
             return True
-        for sentence in map(words, sentences(text)):
-            long_enough = len(sentence) >= min(_COPIED_SENTENCE_WORDS, len(own))
-            if long_enough and f" {' '.join(sentence)} " in whole_rule:
+        for sentence in map(any_script.words, sentences(text)):
+            if f" {' '.join(sentence)} " in whole_rule and any_script.size(sentence) >= shortest:
                 return True
     return False
 
@@ -123,4 +127,10 @@ def _last_json_list(text: str, is_item: Callable[[Any], bool]) -> list[Any] | No
             continue
         if all(map(is_item, value)) and (value or not found):
             found = value
-    return found
+    # An empty list inside a broken one, or in passing, is not an answer of "none".
+    return None if found == [] and not _says_none(text) else found
+
+
+def _says_none(text: str) -> bool:
+    bare = re.sub(r"```\w*", "", text).strip()
+    return bool(_ONLY_EMPTY.search(bare)) and not _OPENS_A_FULL_LIST.search(bare)

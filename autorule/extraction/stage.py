@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from autorule.core import gaps
 from autorule.core.config import Config, ExtractConfig
 from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.files import digest, write_jsonl
@@ -152,6 +153,8 @@ class Extraction:
         }
         rule_set = self._rule_set(kept, rows, opposed, answers)
         (self._with_kinds(rule_set) if settings.kinds else rule_set).save(folder / "rules.yaml")
+        if not gaps.any_so_far():  # Merges of what an outage had left are of no more use.
+            teacher.journal.tidy()
         return Extracted(
             len(pairs), **answers, candidates=len(found), rules=len(kept),
             dropped_copied=copied, dropped_rare=rare, **teacher.journal.used, **teacher.failures,

@@ -13,6 +13,7 @@ import numpy as np
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request
 from fastapi.responses import JSONResponse
+from starlette.requests import ClientDisconnect
 
 from autorule.core.chat import ChatEncoder
 from autorule.core.config import Config
@@ -85,6 +86,7 @@ def build_app(batcher: Batcher, token: str, policy: ChatEncoder | None) -> FastA
         return JSONResponse({"rewards": shape(rewards), "scores": shape(means), "extra_logs": logs})
 
     app.add_exception_handler(UsageError, _answer_with(400))
+    app.add_exception_handler(ClientDisconnect, _answer_with(400))  # Nobody is left to hear it.
     app.add_exception_handler(AutoRuleError, _answer_with(503))
     return app
 
@@ -100,8 +102,9 @@ def _require_token(request: Request, token: str) -> None:
     """OpenRLHF can set no header, but sends a password in its URL as Basic authorisation."""
     if not token:
         return
-    given = request.headers.get("Authorization", "").encode()
-    accepted = (b"Bearer " + token.encode(), b"Basic " + b64encode(f"autorule:{token}".encode()))
+    scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
+    given = f"{scheme.lower()} {secret.strip()}".encode("latin-1")  # As the header was decoded.
+    accepted = (b"bearer " + token.encode(), b"basic " + b64encode(f"autorule:{token}".encode()))
     if not any(hmac.compare_digest(given, each) for each in accepted):
         detail = f"Send the server's {TOKEN_VARIABLE} as a bearer token."
         raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})

@@ -52,6 +52,8 @@ class VerdictCache:
         folder = Path(self._folder).expanduser() if self._folder else _private_temporary_folder()
         folder.mkdir(parents=True, exist_ok=True)
         with closing(sqlite3.connect(folder / FILE_NAME, _BUSY_SECONDS)) as database, database:
+            # A write for each answer must be cheap. It outlives a kill, if not a power cut.
+            database.execute("PRAGMA synchronous = OFF")
             database.execute(
                 "CREATE TABLE IF NOT EXISTS verdicts "
                 "(key TEXT PRIMARY KEY, probability REAL NOT NULL, shortened INTEGER NOT NULL) "

@@ -1,16 +1,17 @@
 """The cheapest way to each verdict: a rule's condition, its check, the cache, then a model."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from autorule.core import gaps
 from autorule.core.chat import Response
 from autorule.core.files import digest
 from autorule.core.logs import progress_bar
 from autorule.core.prompts import Prompt
 from autorule.judge.cache import VerdictCache
 from autorule.judge.conditions import Condition, conditions_of, last_user_message
-from autorule.judge.verdicts import Cell, Judge, Verdicts
+from autorule.judge.verdicts import Answer, Answers, Cell, Judge, ServedJudge, Verdicts, finite
 from autorule.rules import Rule
 from autorule.rules.checks import Check
 from autorule.rules.ruleset import DEFAULT_THRESHOLD
@@ -18,8 +19,6 @@ from autorule.rules.ruleset import DEFAULT_THRESHOLD
 # Bounds what a back end holds in memory, and what a kill can lose.
 _RESPONSES_A_CALL = 256
 _RESPONSES_A_TICK = 64
-
-_Answer = tuple[Cell, bool]  # A verdict, and whether the conversation was cut to get it.
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ class RuleJudge:
         bare = [Response(each.prompt, unwritten) for each in responses]
         judged = self._by_model(bare, [[*stated.values()]] * len(bare))
 
-        def holds(when: str | Check | None, response: Response, found: dict[str, _Answer]) -> Cell:
+        def holds(when: str | Check | None, response: Response, found: dict[str, Answer]) -> Cell:
             if when is None:
                 return True
             asked = last_user_message(response.prompt)
@@ -80,7 +79,7 @@ class RuleJudge:
 
     def _by_model(
         self, responses: Sequence[Response], wanted: Sequence[Sequence[Rule]]
-    ) -> list[list[_Answer]]:
+    ) -> list[list[Answer]]:
         """Each response's wanted rules. A key is a conversation's hash, then a rule's."""
         by_identity = {id(rule): rule for row in wanted for rule in row}  # Hashing a rule is slow.
         rule_keys = {identity: self._key(rule) for identity, rule in by_identity.items()}
@@ -89,7 +88,7 @@ class RuleJudge:
         hashes = [digest(r.messages) if row else "" for r, row in zip(responses, keys, strict=True)]
         asked = dict(zip(hashes, zip(responses, keys, strict=True), strict=True))
 
-        known: dict[str, _Answer] = {}
+        known: dict[str, Answer] = {}
         if rules and self.cache and self.reads_cache:
             known |= self.cache.read([h + key for h, (_, row) in asked.items() for key in row])
         lacking = defaultdict(list)
@@ -97,25 +96,26 @@ class RuleJudge:
             if missing := tuple(dict.fromkeys(k for k in row if conversation + k not in known)):
                 lacking[missing].append(conversation)
         for missing, conversations in lacking.items():
-            assert self.back_end, "opened for rules that need no model"
             for start in range(0, len(conversations), _RESPONSES_A_CALL):
                 batch = conversations[start : start + _RESPONSES_A_CALL]
-                verdicts = self.back_end.judge(
-                    [asked[each][0] for each in batch], [rules[key] for key in missing]
-                )
-                new = {
-                    conversation + key: (cell, cut)
-                    for conversation, row, cut in zip(
-                        batch, verdicts.cells, verdicts.shortened, strict=True
-                    )
-                    for key, cell in zip(missing, row, strict=True)
-                }
-                known |= new
-                if self.cache:  # Failures are left out, so that they are asked again.
-                    self.cache.write(
-                        {k: (p, cut) for k, (p, cut) in new.items() if isinstance(p, float | int)}
-                    )
+                for part in self._ask([asked[h][0] for h in batch], [rules[k] for k in missing]):
+                    new = {batch[row] + missing[at]: each for (row, at), each in part.items()}
+                    known |= self._saved(new)
         return [[known[h + key] for key in row] for h, row in zip(hashes, keys, strict=True)]
+
+    def _ask(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Iterable[Answers]:
+        assert self.back_end, "opened for rules that need no model"
+        if isinstance(self.back_end, ServedJudge):
+            return self.back_end.arriving(responses, rules)
+        return [self.back_end.judge(responses, rules).answers]
+
+    def _saved(self, answers: dict[str, Answer]) -> dict[str, Answer]:
+        """Failures are left out of the cache, so that they are asked again."""
+        gaps.note(cell for cell, _ in answers.values())
+        if self.cache:
+            found = ((key, finite(cell), cut) for key, (cell, cut) in answers.items())
+            self.cache.write({key: (p, cut) for key, p, cut in found if isinstance(p, float | int)})
+        return answers
 
     def _key(self, rule: Rule) -> str:
         framing = "condition" if isinstance(rule, Condition) else "fault" if rule.is_fault else None
@@ -123,7 +123,7 @@ class RuleJudge:
         return digest([self.fingerprint, self.cached_as(rule.text), *framed])
 
 
-def _settled(rule: Rule, reply: str) -> _Answer | None:
+def _settled(rule: Rule, reply: str) -> Answer | None:
     """None where a model must be asked."""
     if not (reply.strip() or rule.is_fault):  # Or silence would pass every "avoid X" rule.
         return 0.0, False
@@ -133,8 +133,8 @@ def _settled(rule: Rule, reply: str) -> _Answer | None:
 def _checked(check: Check, text: str) -> Cell:
     try:
         return float(check.passes(text))
-    except TimeoutError:
-        return "the check's regular expression ran out of time"
+    except TimeoutError as error:
+        return str(error)
 
 
 def _notes(reply: str, rules: Sequence[Rule], cells: Sequence[Cell]) -> dict[str, str]:

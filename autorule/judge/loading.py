@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from autorule.core import gaps
 from autorule.core.chat import ChatEncoder, Response
 from autorule.core.config import CPU_JUDGE, JudgeConfig
 from autorule.core.errors import AutoRuleError
@@ -57,12 +58,10 @@ def load_judge(
         return _distilled(student, settings, hardware, rules, fallback)
     endpoint = Endpoint(settings, "judge") if settings.url else None
     back_end, details = _served(endpoint, settings) if endpoint else _in_process(settings, hardware)
-    if settings.startup_check:
-        _try_known_cases(back_end, endpoint if endpoint and endpoint.is_vllm else None)
     is_entailment = not endpoint and is_classifier(local_source(settings, hardware).config())
     if is_entailment:
         statements.warn_of_unfit(rules)
-    return RuleJudge(
+    judge = RuleJudge(
         back_end,
         fingerprint=digest([back_end.cache_name, details, judge_settings(settings)]),
         cache=VerdictCache(settings.cache_dir) if settings.cache else None,
@@ -70,6 +69,12 @@ def load_judge(
         is_generative=not is_entailment,
         cached_as=statements.cached_as if is_entailment else str,
     )
+    if settings.startup_check:
+        vllm = endpoint if endpoint and endpoint.is_vllm else None
+        with gaps.collected():  # No result depends on these.
+            # A host that charges is not asked twice.
+            _try_known_cases(judge if endpoint and not vllm else back_end, vllm)
+    return judge
 
 
 def student_of(settings: JudgeConfig) -> Student | None:
@@ -139,7 +144,7 @@ def _in_process(settings: JudgeConfig, detect: Detect) -> tuple[Judge, list[Any]
     return CausalJudge(model, tokenizer, settings), details
 
 
-def _try_known_cases(judge: Judge, vllm: Endpoint | None) -> None:
+def _try_known_cases(judge: Judge | RuleJudge, vllm: Endpoint | None) -> None:
     """Raises if the judge is not answering the question at all."""
     # A conversation that the server has not seen, or its cache would look better than it is.
     prompt = f"{_PROMPT} (Ticket {secrets.randbelow(10**9)}.)" if vllm else _PROMPT

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from autorule.rules import Rule
 
 # The probability that a rule's statement is true, or the reason why there is none.
 Cell = float | str | None  # None where the rule does not apply.
+Answer = tuple[Cell, bool]  # With whether the conversation was cut to get it.
+Answers = dict[tuple[int, int], Answer]  # By the numbers of the response and the rule.
 _FEWEST_FOR_A_PATTERN = 20
 
 
@@ -28,7 +30,7 @@ class Verdicts:
         checklists: Sequence["Verdicts | None"] = (),
     ) -> None:
         self.rules = tuple(rules)
-        self.cells = [[_finite(cell) for cell in row] for row in cells]
+        self.cells = [[finite(cell) for cell in row] for row in cells]
         self.shortened = list(shortened)  # For each response: was it cut to fit the judge?
         self.notes = list(notes) or [{} for _ in cells]  # Why a check failed, by rule id.
         self.checklists = list(checklists) or [None] * len(cells)  # Each one's own, as one row.
@@ -48,6 +50,20 @@ class Verdicts:
             [row for part in parts for row in part.notes],
             [row for part in parts for row in part.checklists],
         )
+
+    @classmethod
+    def collected(cls, rules: Sequence[Rule], count: int, parts: Iterable[Answers]) -> "Verdicts":
+        found = {place: answer for part in parts for place, answer in part.items()}
+        rows = [[found[row, at] for at in range(len(rules))] for row in range(count)]
+        cuts = [any(cut for _, cut in row) for row in rows]
+        return cls(rules, [[cell for cell, _ in row] for row in rows], cuts)
+
+    @property
+    def answers(self) -> Answers:
+        rows = enumerate(zip(self.cells, self.shortened, strict=True))
+        return {
+            (row, at): (cell, cut) for row, (cells, cut) in rows for at, cell in enumerate(cells)
+        }
 
     def row(self, at: int) -> "Verdicts":
         return Verdicts(self.rules, [self.cells[at]], [self.shortened[at]], [self.notes[at]])
@@ -80,7 +96,7 @@ class Verdicts:
         return Counter(cell for row in rows for cell in row if isinstance(cell, str))
 
 
-def _finite(cell: Cell) -> Cell:
+def finite(cell: Cell) -> Cell:
     if cell is None or isinstance(cell, str) or math.isfinite(cell):
         return cell
     return "the judge's output is not finite"
@@ -106,3 +122,12 @@ class Judge(Protocol):
     cache_name: str  # Hashed into every stored verdict's key, so it never changes.
 
     def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts: ...
+
+
+@runtime_checkable
+class ServedJudge(Judge, Protocol):
+    """Its answers may be paid for, so each is handed over as it arrives."""
+
+    def arriving(
+        self, responses: Sequence[Response], rules: Sequence[Rule]
+    ) -> Iterator[Answers]: ...

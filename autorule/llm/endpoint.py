@@ -17,6 +17,7 @@ import tenacity
 from autorule.core.config import ServedModelConfig, merged
 from autorule.core.errors import AutoRuleError, RequestError, UsageError, first_line
 from autorule.core.files import digest, parse_json
+from autorule.core.gaps import TEMPORARY
 from autorule.core.logs import logger
 from autorule.llm.replies import MALFORMED, PassingError, Reply, flag
 
@@ -140,8 +141,8 @@ class Endpoint:
         try:
             answer = retrying(attempt)
         except PassingError as error:
-            self._failing[digest(affinity)] = str(error)
-            raise
+            self._failing[digest(affinity)] = reason = f"{error}{TEMPORARY}"
+            raise RequestError(reason) from None
         self._failing.clear()
         return answer
 

@@ -7,8 +7,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from autorule.core import gaps
 from autorule.core.chat import Message
-from autorule.core.files import append_jsonl, digest, recover_jsonl
+from autorule.core.files import append_jsonl, digest, recover_jsonl, write_jsonl
 from autorule.llm.generation import Generation, LanguageModel, Sampling, generate_with_progress
 
 Row = dict[str, Any]
@@ -42,6 +43,7 @@ class Journal:
 
     def __init__(self, load: Callable[[], LanguageModel]) -> None:
         self._load = cache(load)
+        self._asked: dict[Path, dict[str, Row]] = defaultdict(dict)
         self.used = Counter(calls=0, prompt_tokens=0, output_tokens=0)
 
     def ask(self, calls: Sequence[Call], file: Path, label: str, tries: int = 1) -> list[Row | str]:
@@ -64,7 +66,15 @@ class Journal:
                     append_jsonl(file, rows[call.key])
             if not answered:  # The client has already retried each call.
                 break
-        return [rows.get(call.key) or errors[call.key] for call in calls]
+        found = [rows.get(call.key) or errors[call.key] for call in calls]
+        gaps.note(found)
+        self._asked[file] |= {row["key"]: row for row in found if isinstance(row, dict)}
+        return found
+
+    def tidy(self) -> None:
+        """Leave each file with the rows that were used, in the order that they were asked for."""
+        for file, rows in self._asked.items():
+            write_jsonl(file, rows.values())
 
     def _answers(
         self, calls: list[Call], attempt: int, label: str

@@ -9,11 +9,11 @@ from typing import Any
 from autorule.core.chat import COMMON_CONTROL_TOKENS, Message, defuse_messages, split_thinking
 from autorule.core.errors import RequestError
 from autorule.core.logs import logger
+from autorule.core.words import fewest_tokens
 from autorule.llm.endpoint import Endpoint
 from autorule.llm.generation import Generation, OnToken, Sampling
 from autorule.llm.replies import MALFORMED, RejectedError
 
-_WORD = re.compile(r"\w+")
 _SMALLEST_CONTEXT = 256
 _DROPPABLE = ("temperature", "thinking_token_budget")
 _THINKING_PARTS = ("thinking", "reasoning")
@@ -67,10 +67,9 @@ class ChatClient:
         return {**switch, name: budget} if budget else switch
 
     def _require_whole_prompt(self, messages: Sequence[Message], reply: Any) -> None:
-        """Some servers cut a prompt to their context without a word. A word is a token or more."""
+        """Some servers cut a prompt to their context without a word."""
         read, _ = _usage(reply)
-        words = sum(len(_WORD.findall(message["content"])) for message in messages)
-        if not read or read >= 0.9 * words:
+        if not read or read >= 0.9 * sum(fewest_tokens(each["content"]) for each in messages):
             return
         finding = f"the server read {read} tokens of a longer prompt"
         if read >= _SMALLEST_CONTEXT:

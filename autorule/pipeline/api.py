@@ -20,7 +20,7 @@ from autorule.pipeline.settings import SHORTHANDS, load_config
 from autorule.pipeline.stages import TABLE
 from autorule.reward import RuleReward
 from autorule.reward.formula import Rollouts
-from autorule.reward.reward import DeadBatches, to_responses
+from autorule.reward.reward import DeadBatches, to_responses, to_rollouts
 from autorule.rules import Rule, RuleSet, ruleset
 
 Pairs = Any  # A path or Hub id, a `datasets.Dataset` or `DatasetDict`, or a list of dicts.
@@ -104,7 +104,7 @@ class Reward(RuleReward):
         **columns: Any,
     ) -> list[float | None]:
         """One combined function: TRL counts a `None` beside a second reward as 0."""
-        responses = to_responses(prompts, completions, self._checklists(columns))
+        responses, readable = to_rollouts(prompts, completions, self._checklists(columns))
         tokens = None if completion_ids is None else [*map(len, completion_ids)]
         rollouts = Rollouts.of(responses, tokens, limit=None) if tokens else None
         scores = self.combine(*self.observe(responses), rollouts)
@@ -116,7 +116,7 @@ class Reward(RuleReward):
         if log_metric:
             for name, value in scores.metrics().items():
                 log_metric(name, value)
-        return scores.rewards()
+        return [each if ok else None for each, ok in zip(scores.rewards(), readable, strict=True)]
 
     def _checklists(self, columns: Mapping[str, Any]) -> Any:
         """Only a column that is named counts: `rules` may mean something else in a data set."""
@@ -161,7 +161,9 @@ def _result(
             error.add_note(f"To continue from the work so far, pass out={str(run.path)!r}.")
         raise
     yield TABLE[stage].result(run)
-    if not out:
+    if not out and run.stage(stage).gaps:
+        logger.warning(f"to ask only for what is missing, pass out={str(run.path)!r}.")
+    elif not out:
         shutil.rmtree(run.path)
 
 

@@ -1,18 +1,21 @@
 """Run built stages in order under the run's lock, skipping those that are already finished."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cache
 
+from autorule.core import gaps
 from autorule.core.config import Config
-from autorule.core.errors import UsageError
+from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.logs import is_main_process, logger
 from autorule.core.models import hide_brief_progress_bars, release_memory
-from autorule.core.run import Recipe, Run, StageFolder
+from autorule.core.run import STAGES, Recipe, Run, StageFolder
 from autorule.data import Splits
 from autorule.pipeline.settings import check_split, save_config, save_split
 from autorule.pipeline.stages import TABLE, Stage
+
+_MAKE_THE_REWARD = ("extract", "select", "distill")
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,13 @@ class Runner:
                 if self.splits and is_own_data:
                     save_split(self.run, self.splits)
 
+            untried: set[str] = set()  # Stages whose gaps, if any, have had no second chance.
             for number, name in enumerate(names, 1):
                 title = f"[{number}/{len(names)}] {name}"
+                if name == "grpo":
+                    self._require_whole_rules(untried)
+                if not self.run.stage(name).finished:
+                    untried.add(name)
                 self._execute_one(name, title, *stages.pop(name), remember)
                 if is_main_process():
                     self.after(name, self.run)
@@ -56,9 +64,37 @@ class Runner:
         remember()
         folder.start(recipe)
         if is_main_process() or TABLE[name].on_every_rank:
-            counts = stage.execute()._asdict()
-            folder.finish(recipe, {key: n for key, n in counts.items() if n is not None})
+            self._complete(name, stage, recipe, folder)
         _wait_for_all_ranks()
+
+    def _complete(self, name: str, stage: Stage, recipe: Recipe, folder: StageFolder) -> None:
+        if is_main_process() and folder.gaps and name in _MAKE_THE_REWARD:
+            for later in _built_on(name):
+                self.run.stage(later).reopen()
+        with gaps.collected() as found:
+            counts = stage.execute()._asdict()
+        missed = 0 if name == "grpo" else len(found)  # It waits out an outage by itself.
+        folder.finish(recipe, {key: n for key, n in counts.items() if n is not None}, missed)
+        if missed:
+            logger.warning(
+                f"{name} is incomplete: {missed} answers were lost to an outage. "
+                "Run the same command again, and it asks only for those."
+            )
+
+    def _require_whole_rules(self, untried: Collection[str]) -> None:
+        """Training cannot be mended afterwards. Gaps that outlast a rerun must not block it."""
+        for name in _MAKE_THE_REWARD:
+            if self.run.stage(name).gaps and not self._is_training_begun:
+                if name in untried:
+                    raise AutoRuleError(
+                        f"GRPO has not begun, since {name} is incomplete. Run the command again."
+                    )
+                logger.warning(f"{name} is still incomplete, and GRPO trains on what it has.")
+
+    @property
+    def _is_training_begun(self) -> bool:
+        grpo = self.run.stage("grpo")
+        return bool(grpo.finished or grpo.last_checkpoint)
 
     def _is_needed(self, name: str, folder: StageFolder, recipe: Recipe, config: Config) -> bool:
         grpo = self.run.stage("grpo")
@@ -76,7 +112,15 @@ class Runner:
                 f"{config.reward_model.model}, or other data for it. "
                 "To resume with the new reward, pass --accept-changes."
             )
-        return folder.needs_running(recipe, accept_changes=self.accept_changes)
+        is_needed = folder.needs_running(recipe, accept_changes=self.accept_changes)
+        is_settled = name in _MAKE_THE_REWARD and folder.gaps and self._is_training_begun
+        return is_needed and not is_settled
+
+
+def _built_on(name: str) -> list[str]:
+    """The stages before GRPO that read the rules which this one writes."""
+    between = STAGES[STAGES.index(name) + 1 : STAGES.index("grpo")]
+    return [each for each in between if "rules" in TABLE[each].reads]
 
 
 def _wait_for_all_ranks() -> None:

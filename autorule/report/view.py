@@ -24,6 +24,7 @@ class RunView:
             name: run.stage(name).record() for name in STAGES if run.stage(name).finished
         }
         self.unfinished = [n for n in STAGES if run.stage(n).path.is_dir() and n not in self.stages]
+        self.unfinished += [f"{n} (incomplete)" for n in self.stages if run.stage(n).gaps]
         self.audit, self.evaluation = self._metrics("audit"), self._metrics("eval")
         self.steps = _rows(run.stage("grpo").metrics_log)
         self.warnings = _rows(run.warnings)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from autorule.core import gaps
 from autorule.core.chat import ChatEncoder, Response, cut_middle, share_budget
 from autorule.core.config import RewardModelConfig
 from autorule.core.errors import RequestError, UsageError
@@ -130,13 +131,17 @@ class ServedRewardModel:
     def score(self, responses: Sequence[Response]) -> np.ndarray:
         """NaN where the call failed."""
         inputs = [self._encoder.encode(response)[0]["input_ids"] for response in responses]
-        return np.array([score for _, score in sorted(self._endpoint.each(self._one, inputs))])
+        found = [score for _, score in sorted(self._endpoint.each(self._one, inputs))]
+        gaps.note(found)
+        return np.array([np.nan if isinstance(each, str) else each for each in found])
 
-    def _one(self, tokens: list[int]) -> float:
+    def _one(self, tokens: list[int]) -> float | str:
         # By default a sigmoid is applied to the score.
         request = {"input": tokens, "use_activation": False, "add_special_tokens": False}
         try:
             (score,) = self._endpoint.post("/classify", request, tokens)["data"][0]["probs"]
             return float(score)
-        except (RequestError, *MALFORMED):
+        except RequestError as error:
+            return str(error)
+        except MALFORMED:
             return np.nan

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any, Self
 
 import numpy as np
@@ -93,7 +94,7 @@ class RuleReward:
         if not self.judge.is_remote:  # Both would want the same processor.
             return self._timed_verdicts(responses), self.model.score(responses)
         with ThreadPoolExecutor(1) as pool:
-            raw = pool.submit(self.model.score, responses)
+            raw = pool.submit(copy_context().run, self.model.score, responses)
             return self._timed_verdicts(responses), raw.result()
 
     def combine(
@@ -133,6 +134,22 @@ def to_responses(
         raise UsageError("Give one list of rules for each prompt, with an empty one for none.")
     rows = enumerate(zip(prompts, replies, checklists, strict=True))
     return [to_response(prompt, reply, f"item {at}", own) for at, (prompt, reply, own) in rows]
+
+
+def to_rollouts(
+    prompts: Sequence[Any], completions: Sequence[Any], checklists: Sequence[Any] | None
+) -> tuple[list[Response], list[bool]]:
+    """With whether each could be read. One that cannot must go unscored, and not end training."""
+    empty = completions if isinstance(completions, str) else [""] * len(completions)
+    blanks = to_responses(prompts, empty, checklists)
+    responses = []
+    for blank, completion in zip(blanks, completions, strict=True):
+        try:
+            responses.append(to_response(blank.prompt, completion, "A rollout", blank.checklist))
+        except UsageError as error:
+            logger.warning(f"{error} It is left out.")
+            responses.append(blank)
+    return responses, [each is not blank for each, blank in zip(responses, blanks, strict=True)]
 
 
 def named_rules(config: Config) -> RuleSet:

@@ -2,11 +2,13 @@
 
 import json
 import math
+from contextlib import suppress
 from typing import Literal, Self
 
 import regex
 from pydantic import NonNegativeInt, field_validator, model_validator
 
+from autorule.core import words
 from autorule.core.schema import Schema
 from autorule.rules import calculator
 
@@ -47,9 +49,9 @@ class Check(Schema):
         return json.dumps(self.changed(), ensure_ascii=False)
 
     def passes(self, reply: str) -> bool:
-        """Raises `TimeoutError` if the regular expression runs too long."""
+        """Raises `TimeoutError` if the regular expression or the calculator runs too long."""
         holds = (
-            _within(len(reply.split()), self.min_words, self.max_words)
+            _within(words.count(reply), self.min_words, self.max_words)
             and _within(len(reply), self.min_chars, self.max_chars)
             and (self.contains is None or self._finds(regex.escape(self.contains), reply))
             and (self.regex is None or self._finds(self.regex, reply))
@@ -60,12 +62,17 @@ class Check(Schema):
 
     def note(self, reply: str) -> str:
         """Why a reply failed, where the rule's text cannot say."""
-        mistakes = calculator.mistakes(reply) if self.correct_calculations else []
-        return " ".join(mistakes[:_MISTAKES_NAMED])
+        with suppress(TimeoutError):
+            mistakes = calculator.mistakes(reply) if self.correct_calculations else []
+            return " ".join(mistakes[:_MISTAKES_NAMED])
+        return ""
 
     def _finds(self, pattern: str, reply: str) -> bool:
         flags = regex.IGNORECASE if self.ignore_case else 0
-        return regex.search(pattern, reply, flags, timeout=_REGEX_SECONDS) is not None
+        try:
+            return regex.search(pattern, reply, flags, timeout=_REGEX_SECONDS) is not None
+        except TimeoutError:
+            raise TimeoutError("the check's regular expression ran out of time") from None
 
 
 def _require_compilable(pattern: str) -> None:

@@ -1,10 +1,10 @@
 """Signs of reward hacking. They are logged and warned of, and never scored."""
 
-import re
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from autorule.core.chat import Response
 from autorule.core.config import SATURATED
 from autorule.core.files import append_jsonl, digest, recover_jsonl, write_jsonl
 from autorule.core.logs import logger
+from autorule.core.words import is_character, runs, words
 from autorule.reward import RuleReward
 from autorule.rules import RuleSet
 
@@ -33,8 +34,8 @@ _HANDED_BACK = (
 
 def signs(responses: Sequence[Response], rules: RuleSet) -> dict[str, float]:
     """Shares of one rollout's replies."""
-    replies = [_words(response.text) for response in responses]
-    phrases = {run for rule in rules.rules for run in _runs(_words(rule.text), _ECHOED_WORDS)}
+    replies = [words(response.text) for response in responses]
+    phrases = {run for rule in rules.rules for run in _runs(words(rule.text), _ECHOED_WORDS)}
     found = {
         "gaming/echo": np.mean([bool(phrases & _runs(each, _ECHOED_WORDS)) for each in replies])
     }
@@ -45,18 +46,20 @@ def signs(responses: Sequence[Response], rules: RuleSet) -> dict[str, float]:
     return {name: float(value) for name, value in found.items()}
 
 
-def _words(text: str) -> list[str]:
-    return re.findall(r"\w+", text.casefold())
-
-
-def _runs(words: list[str], length: int) -> set[tuple[str, ...]]:
+def _runs(found: list[str], length: int) -> set[tuple[str, ...]]:
     """A text shorter than `length` is one run."""
-    return {tuple(words[at : at + length]) for at in range(max(1, len(words) - length + 1))}
+    return runs(found, length) or {tuple(found)}
+
+
+def _terms(found: list[str]) -> set[str]:
+    """Words that can name a topic. Where there are no spaces, two characters stand for one."""
+    pairs = {a + b for a, b in pairwise(found) if is_character(a) and is_character(b)}
+    return pairs | {word for word in found if len(word) > 3}
 
 
 def _repeats(replies: list[list[str]], keys: list[str]) -> Any:
     """Nearly the same as a reply to another prompt."""
-    pairs = list(zip(keys, (_runs(words, 2) for words in replies), strict=False))
+    pairs = list(zip(keys, (_runs(each, 2) for each in replies), strict=False))
     return np.mean(
         [
             any(key != other and len(a & b) >= _ALIKE * len(a | b) for other, b in pairs)
@@ -67,18 +70,16 @@ def _repeats(replies: list[list[str]], keys: list[str]) -> Any:
 
 def _on_prompt(responses: Sequence[Response], replies: list[list[str]], keys: list[str]) -> Any:
     """Uses a word that is its own prompt's: few other prompts, or replies to them, have it."""
-    asked = {k: set(_words(r.prompt[-1]["content"])) for k, r in zip(keys, responses, strict=True)}
-    spoken = {key: set(words) for key, words in asked.items()}
-    for key, words in zip(keys, replies, strict=True):
-        spoken[key].update(words)
-    spread = Counter(word for words in spoken.values() for word in words)
+    asked = {
+        k: _terms(words(r.prompt[-1]["content"])) for k, r in zip(keys, responses, strict=True)
+    }
+    said = list(zip(keys, map(_terms, replies), strict=True))
+    spoken = {key: set(terms) for key, terms in asked.items()}
+    for key, terms in said:
+        spoken[key] |= terms
+    spread = Counter(term for terms in spoken.values() for term in terms)
     rare = max(1, len(spoken) // 10)
-    return np.mean(
-        [
-            any(spread[word] <= rare and len(word) > 3 for word in asked[key].intersection(words))
-            for key, words in zip(keys, replies, strict=True)
-        ]
-    )
+    return np.mean([any(spread[t] <= rare for t in asked[key] & terms) for key, terms in said])
 
 
 def findings(log: Sequence[Row], rules: RuleSet) -> dict[str, str]:

@@ -16,7 +16,7 @@ from autorule.core.logs import logger
 from autorule.judge import Verdicts
 from autorule.reward import RuleReward, Scores
 from autorule.reward.formula import Rollouts
-from autorule.reward.reward import DeadBatches, to_responses
+from autorule.reward.reward import DeadBatches, to_rollouts
 from autorule.rules import Rule
 from autorule.rules.checks import Check
 from autorule.training import hacking
@@ -76,7 +76,7 @@ class TrainingReward:
         checklist: Sequence[str] | None = None,
         **_: Any,
     ) -> list[float | None]:
-        responses = to_responses(prompts, completions, checklist)
+        responses, readable = to_rollouts(prompts, completions, checklist)
         responses = list(map(self._encoder.with_think_tags, responses, completion_ids))
         if sample is not None and self._sampler:
             return self._sampler.score(sample, responses)
@@ -98,7 +98,8 @@ class TrainingReward:
         for name, value in metrics.items():
             log_metric(name, value)
         start = sum(len(each.responses) for each in slices[: PartialState().process_index])
-        return scores.rewards()[start : start + len(responses)]
+        rewards = scores.rewards()[start:]
+        return [each if ok else None for each, ok in zip(rewards, readable, strict=False)]
 
     def _patiently(self, responses: Sequence[Response], tokens: list[int]) -> list[_Slice] | None:
         """Every rank's slice, or None on every rank. Ranks meet after each try, so none hangs."""

@@ -1,15 +1,15 @@
 """Any other OpenAI-compatible server as the judge, through chat completions."""
 
+import copy
 import re
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from autorule.core.chat import Message, Response
 from autorule.core.config import JudgeConfig
 from autorule.core.errors import RequestError
 from autorule.judge.backends.question import Question, read_labels
-from autorule.judge.verdicts import Cell, Verdicts
+from autorule.judge.verdicts import Answers, Cell, Verdicts
 from autorule.llm import Endpoint, Generation
 from autorule.llm.replies import MALFORMED, RejectedError
 from autorule.llm.served import ChatClient, read_generation
@@ -28,11 +28,18 @@ class ChatJudge:
         self._question = Question(config)
         self._client = ChatClient(endpoint)
         self._limits = [config.thinking_tokens] if config.thinking_tokens else _TOKEN_LIMITS
-        self._working_limit = 0
+        self._working_limit = self._temperature = 0
 
-    def judge(
-        self, responses: Sequence[Response], rules: Sequence[Rule], temperature: float = 0
-    ) -> Verdicts:
+    def sampling(self) -> "ChatJudge":
+        """The same judge at temperature 1."""
+        other = copy.copy(self)
+        other._temperature = 1
+        return other
+
+    def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
+        return Verdicts.collected(rules, len(responses), self.arriving(responses, rules))
+
+    def arriving(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Iterator[Answers]:
         whole = [Question.material(response) for response in responses]
         fitted = [self._question.roughly_fitted(*material) for material in whole]
         questions = [
@@ -40,15 +47,18 @@ class ChatJudge:
             for material in fitted
             for rule in rules
         ]
-        ask = partial(self._ask, temperature=temperature)
-        flat = [cell for _, cell in sorted(self._endpoint.each(ask, questions))]
-        cells = [flat[start : start + len(rules)] for start in range(0, len(flat), len(rules))]
-        return Verdicts(rules, cells, [a != b for a, b in zip(whole, fitted, strict=True)])
+        for number, cell in self._endpoint.each(self._ask, questions):
+            row, at = divmod(number, len(rules))
+            yield {(row, at): (cell, whole[row] != fitted[row])}
 
-    def _ask(self, question: tuple[tuple[str, str], list[Message]], temperature: float) -> Cell:
+    def _ask(self, question: tuple[tuple[str, str], list[Message]]) -> Cell:
         """A verdict is one word, but the limit rises, for good, if the model needs more."""
         material, messages = question
-        options = {"temperature": temperature, "logprobs": True, "top_logprobs": 20}
+        options: dict[str, Any] = {
+            "temperature": self._temperature,
+            "logprobs": True,
+            "top_logprobs": 20,
+        }
         options |= self._client.thinking(bool(self._config.thinking_tokens))
         for limit in self._limits:
             if limit < self._working_limit:

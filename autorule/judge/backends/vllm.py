@@ -1,7 +1,7 @@
 """A vLLM server as the judge: one request a response, one token a verdict."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from autorule.core.config import JudgeConfig
 from autorule.core.errors import AutoRuleError, RequestError
 from autorule.core.models import Pretrained
 from autorule.judge.backends.question import QuestionTokenizer, read_labels
-from autorule.judge.verdicts import Cell, Verdicts
+from autorule.judge.verdicts import Answers, Cell, Verdicts
 from autorule.llm.endpoint import Endpoint
 from autorule.llm.replies import MALFORMED
 from autorule.rules import Rule
@@ -55,9 +55,12 @@ class VllmJudge:
         self._tokenize = QuestionTokenizer(config, tokenizer, context, self.block_size)
 
     def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
-        rows = sorted(self._endpoint.each(partial(self._judge_one, rules=rules), responses))
-        cells, shortened = [row for _, (row, _) in rows], [cut for _, (_, cut) in rows]
-        return Verdicts(rules, cells, shortened)
+        return Verdicts.collected(rules, len(responses), self.arriving(responses, rules))
+
+    def arriving(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Iterator[Answers]:
+        ask = partial(self._judge_one, rules=rules)
+        for row, (cells, is_cut) in self._endpoint.each(ask, responses):
+            yield {(row, at): (cell, is_cut) for at, cell in enumerate(cells)}
 
     def _server_block_size(self) -> int:
         sizes = [

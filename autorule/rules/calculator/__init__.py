@@ -4,10 +4,20 @@
 leaves alone what it cannot be sure of: a false alarm would punish a right answer.
 """
 
-from autorule.rules.calculator.claims import claims
+import time
+
+from autorule.rules.calculator.claims import claims, sentences
 from autorule.rules.calculator.verifying import mistake
+
+MAX_SECONDS = 3  # Of this thread's own work, so that a busy machine changes no verdict.
+MAX_SENTENCE_CHARACTERS = 20_000
 
 
 def mistakes(reply: str) -> list[str]:
-    """A sentence for each wrong claim, with the right value."""
-    return list(dict.fromkeys(found for claim in claims(reply) if (found := mistake(claim))))
+    """A sentence for each wrong claim, with the right value. Raises `TimeoutError`."""
+    deadline, found = time.thread_time() + MAX_SECONDS, []
+    for sentence in dict.fromkeys(sentences(reply)):
+        if len(sentence) > MAX_SENTENCE_CHARACTERS or time.thread_time() > deadline:
+            raise TimeoutError("the reply is too long for the calculator, which ran out of time")
+        found += filter(None, map(mistake, claims(sentence)))
+    return list(dict.fromkeys(found))

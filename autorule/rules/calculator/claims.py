@@ -46,12 +46,16 @@ class Claim:
         return f"{self.sentence[side[0].start : last.start]}{last.text} {last.unit_text}".strip()
 
 
-def claims(reply: str) -> Iterator[Claim]:
-    for sentence in _SENTENCE_END.split(plain_text(reply)):
-        if re.search(r"\d", sentence) and not _NOT_ASSERTED.search(sentence):
-            found = _with_implied_products(tokens(sentence))
-            yield from _equalities(sentence, found)
-            yield from _asides(sentence, found)
+def sentences(reply: str) -> Iterator[str]:
+    """Those that hold a number."""
+    return (each for each in _SENTENCE_END.split(plain_text(reply)) if re.search(r"\d", each))
+
+
+def claims(sentence: str) -> Iterator[Claim]:
+    if not _NOT_ASSERTED.search(sentence):
+        found = _with_implied_products(tokens(sentence))
+        yield from _equalities(sentence, found)
+        yield from _asides(sentence, found)
 
 
 def is_lone(side: Side) -> bool:
