@@ -7,13 +7,25 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from contextvars import copy_context
 from importlib import metadata
 from typing import Annotated
 
 import typer
 from tqdm import tqdm
 
-from autorule.cli import arithmetic, audit, data, evaluate, judge, rules, score, serve, stages
+from autorule.cli import (
+    arithmetic,
+    audit,
+    data,
+    evaluate,
+    judge,
+    options,
+    rules,
+    score,
+    serve,
+    stages,
+)
 from autorule.core.errors import AutoRuleError
 from autorule.core.logs import logger, printable
 
@@ -38,6 +50,11 @@ app.add_typer(data.app, name="data")
 app.add_typer(judge.app, name="judge")
 app.add_typer(rules.app, name="rules")
 app.add_typer(serve.app, name="serve")
+_READ_NO_TEXT = (stages.init, evaluate.report, serve.wait, arithmetic.solve)
+for group in (app, arithmetic.app, data.app, judge.app, rules.app, serve.app):
+    for entry in group.registered_commands:
+        if entry.callback and entry.callback not in _READ_NO_TEXT:
+            entry.callback = options.with_encoding(entry.callback)
 
 _LIBRARY_DEFAULTS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -77,7 +94,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for name, value in _LIBRARY_DEFAULTS.items():
         os.environ.setdefault(name, value)
     try:
-        app(arguments, prog_name="autorule")
+        copy_context().run(app, arguments, prog_name="autorule")  # `--encoding` ends with it.
     except AutoRuleError as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr, flush=True)
         sys.exit(error.exit_code)

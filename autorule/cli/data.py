@@ -96,6 +96,8 @@ def _print_report(report: dict[str, Any]) -> None:
     kept = f"{report['pairs']:,} pairs on " if report["pairs"] else ""
     print(printable(f"{report['name']}: {report['rows']:,} rows"))
     print(f"Layout: {'; '.join(report['layouts'])}")
+    if report["unused_columns"]:
+        print(printable(f"Columns not used: {', '.join(report['unused_columns'])}"))
     print(f"Kept: {kept}{report['prompts']:,} prompts ({sizes})")
     for reason, count in report["dropped"].items():
         print(f"  {count:,} {reason}: {_WHAT_WAS_DONE.get(reason, 'dropped')}")

@@ -1,10 +1,15 @@
 """Flags that several commands share. Each is shorthand for one `--set`."""
 
+from collections.abc import Callable
+from functools import wraps
+from inspect import Parameter, signature
 from typing import Annotated, Any
 
 import typer
 
 from autorule.core.config import Config, parse_assignments
+from autorule.core.errors import UsageError
+from autorule.core.text import known_encoding, stated_encoding
 
 
 def flag(metavar: str, help: str, *names: str) -> Any:
@@ -36,6 +41,34 @@ Input = Annotated[str, flag("FILE", "JSONL rows of prompt and response.", "--inp
 Out = Annotated[str | None, flag("DIR", "The run directory. An existing run keeps its settings.")]
 
 
+def _state_encoding(name: str | None) -> str | None:
+    try:
+        stated_encoding.set(name and known_encoding(name))
+    except ValueError as error:
+        raise UsageError(f"--encoding: {error}") from None
+    return name
+
+
+_ENCODING = typer.Option(
+    metavar="NAME", callback=_state_encoding, help="Of your text files, if the guess is wrong."
+)
+
+
+def with_encoding(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command `--encoding`. The readers look it up, so the command need not pass it on."""
+
+    @wraps(command)
+    def run(*arguments: Any, encoding: str | None = None, **flags: Any) -> None:
+        command(*arguments, **flags)
+
+    kind = Annotated[str | None, _ENCODING]
+    own = signature(command)
+    added = Parameter("encoding", Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+    run.__signature__ = own.replace(parameters=[*own.parameters.values(), added])  # type: ignore[attr-defined]
+    run.__annotations__ = {**command.__annotations__, "encoding": kind}
+    return run
+
+
 def settings(
     file: str | None,
     assignments: list[str] | None,
@@ -50,5 +83,7 @@ def settings(
     overrides = {
         SHORTHANDS[name]: value for name, value in flags.items() if value not in (None, [])
     }
+    if encoding := stated_encoding.get():  # So that a run keeps it.
+        overrides["data.encoding"] = encoding
     overrides = {**parse_assignments(assignments or []), **overrides}
     return load_config(file, overrides, stage=stage, recipe=recipe, for_gpu=for_gpu)

@@ -21,8 +21,9 @@ from pydantic import (
 
 from autorule.core import hardware, resources
 from autorule.core.errors import UsageError
-from autorule.core.files import check_format, read_text
+from autorule.core.files import check_format
 from autorule.core.schema import Schema, parse_yaml, suggestion
+from autorule.core.text import known_encoding, read_text
 
 FORMAT = 1
 SATURATED = 0.98  # A rule with one verdict this often tells replies apart too seldom to matter.
@@ -62,6 +63,7 @@ Temperature = Annotated[float, Field(ge=0)]
 _MAP_FIELDS = [
     "prompt", "system", "chosen", "rejected",
     "response_a", "response_b", "winner", "a_wins", "b_wins", "tie", "score_a", "score_b", "rules",
+    "responses", "ranks", "scores",
 ]  # fmt: skip
 
 
@@ -69,6 +71,7 @@ class DataConfig(Schema):
     source: str | None = None
     map: dict[str, str] = Field(default_factory=dict)
     skip_bad_rows: bool = False
+    encoding: Annotated[str, AfterValidator(known_encoding)] | None = None
     split: str | None = None
     subset: str | None = None
     revision: str | None = None
@@ -445,7 +448,7 @@ def _read(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise UsageError(f"{path} must be a YAML mapping of settings; `autorule init` writes some.")
     check_format(values.get("format", FORMAT), FORMAT, path)
-    return values
+    return {key: value for key, value in values.items() if key != "format"}
 
 
 def _nest(dotted_key: str, value: Any) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from jinja2.sandbox import SandboxedEnvironment
 from autorule.core import resources
 from autorule.core.chat import Message
 from autorule.core.errors import UsageError
-from autorule.core.files import digest, read_text
+from autorule.core.files import digest
+from autorule.core.text import read_text
 
 # The tags that the templates put around users' and models' text, and the one that ends thinking.
 _TAG = re.compile(

@@ -8,7 +8,8 @@ from typing import Any
 from autorule.core.errors import UsageError
 from autorule.core.files import parse_json
 from autorule.core.schema import parse_yaml
-from autorule.data.winners import number, plain
+from autorule.data.numbers import number
+from autorule.data.winners import plain
 from autorule.rules.ruleset import LIST_MARKER, Rule
 
 Checklist = tuple[Rule, ...]
@@ -16,8 +17,11 @@ Checklist = tuple[Rule, ...]
 MAX_RULES = 200
 
 _KEYS = {name: name for name in Rule.model_fields} | {
-    **dict.fromkeys(["criterion", "rule", "requirement", "description"], "text"),
+    **dict.fromkeys(["criterion", "rule", "rule_text", "requirement", "statement"], "text"),
+    **dict.fromkeys(["rules", "criteria", "guideline", "guidelines", "description"], "text"),
     **dict.fromkeys(["points", "importance"], "weight"),
+    "rule_id": "id",
+    "condition": "when",
 }
 
 
@@ -26,7 +30,7 @@ def to_checklist(value: Any, where: str) -> Checklist:
     where = f"{where}, rules"
     if len(items := _items(value, where)) > MAX_RULES:
         raise UsageError(f"{where}: a row may have {MAX_RULES} rules at most. Prune them.")
-    return joined((), tuple(_rules(items, where)), where)
+    return joined((), tuple(rules_of(items, where)), where)
 
 
 def joined(first: Checklist, second: Checklist, where: str) -> Checklist:
@@ -59,7 +63,7 @@ def _items(value: Any, where: str) -> list[Any]:
         return list(value)
     if not isinstance(value, Mapping):
         raise UsageError(f"{where}: expected a list of rules, not {value!r:.60}.")
-    if "text" not in (_KEYS.get(plain(key)) for key in value):
+    if not any(map(names_the_text, value)):
         return list(value.items())  # From text to weight.
     if all(isinstance(column, list) for column in value.values()):  # Arrow's mapping of lists.
         if len(set(map(len, value.values()))) > 1:
@@ -68,7 +72,12 @@ def _items(value: Any, where: str) -> list[Any]:
     return [value]
 
 
-def _rules(items: list[Any], where: str) -> Iterator[Rule]:
+def names_the_text(name: Any) -> bool:
+    return _KEYS.get(plain(name)) == "text"
+
+
+def rules_of(items: list[Any], where: str) -> Iterator[Rule]:
+    """From texts, pairs of text and weight, or rows of a table."""
     for item in items:
         if isinstance(item, Rule):
             yield item
@@ -90,14 +99,19 @@ def _fields(item: Any, where: str) -> dict[str, Any]:
         return {"text": item[0], "weight": item[1]}
     if not isinstance(item, Mapping):
         raise UsageError(f"{where}: a rule is text, or has `text` and `weight`, not {item!r:.60}.")
-    given = {plain(key): _without_nulls(v) for key, v in item.items() if v is not None}
+    given = {plain(key): _without_nulls(v) for key, v in item.items() if v not in (None, "")}
     for key in given.keys() - _KEYS.keys():
         if near := difflib.get_close_matches(key, _KEYS, n=1, cutoff=0.8):
             raise UsageError(f"{where}: unknown key {key!r}. Did you mean {near[0]!r}?")
     # In reverse, so that `text` wins over `description`.
     fields = {name: given[key] for key, name in reversed(_KEYS.items()) if key in given}
-    if "id" in fields:
-        fields["id"] = str(fields["id"])
+    for name in fields.keys() & {"id", "text"}:
+        fields[name] = LIST_MARKER.sub("", str(fields[name]))
+    for name in fields.keys() & {"threshold", "pass_rate"}:
+        fields[name] = fields[name] if (found := number(fields[name])) is None else found
+    for name in fields.keys() & {"check", "when", "pairs"}:  # A sheet holds them as text.
+        if isinstance(cell := fields[name], str) and cell.lstrip().startswith(("{", "[")):
+            fields[name] = parse_yaml(cell, where)
     return {"text": None, **fields}
 
 

@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -11,22 +12,22 @@ from typing import Any
 from autorule.core.chat import Message
 from autorule.core.errors import UsageError
 from autorule.core.files import digest
+from autorule.data import columns, rankings, templates
 from autorule.data.checklists import Checklist, joined, to_checklist
-from autorule.data.messages import is_transcript, to_messages, to_prompt
+from autorule.data.columns import Row
+from autorule.data.messages import decoded, is_transcript, to_continuation, to_messages, to_prompt
+from autorule.data.numbers import leads, number
 from autorule.data.pairing import make_pair
 from autorule.data.pairs import Dropped, Example, PreferencePair, prompt_of
-from autorule.data.winners import (
-    AmbiguousError,
-    WinnerColumn,
-    by_margin,
-    number,
-    plain,
-    two_readings,
-)
-
-Row = dict[str, Any]
+from autorule.data.winners import AmbiguousError, WinnerColumn, by_margin, by_scores, two_readings
 
 PROMPTS_ONLY = "prompts only"
+UNPAIRED = "prompts only, from replies labelled good or bad"
+UNPAIRED_ADVICE = (
+    "these rows label single replies good or bad, and are no pairs. GRPO can train on their "
+    "prompts, and `autorule score --map response=COLUMN` can judge their replies. To find or audit "
+    "rules, pair a good reply with a bad one to the same prompt."
+)
 
 _PROMPTS = ("prompt", "instruction", "question", "input", "query", "conversations", "context")
 _WINNERS = (
@@ -38,6 +39,8 @@ _WON_AND_LOST = (
     ("chosen_response", "rejected_response", "TRL, standard"),
     ("response_chosen", "response_rejected", "TRL, standard"),
     ("chosen_messages", "rejected_messages", "LLaMA-Factory, v1"),
+    ("messages", "rejected_messages", "ms-swift"),
+    ("response", "rejected_response", "ms-swift"),
     ("preferred_output", "non_preferred_output", "OpenAI DPO"),
     ("preferred_completion", "non_preferred_completion", "OpenAI DPO"),
 )
@@ -46,90 +49,123 @@ _FIRST_SIDE = re.compile(rf"((?:{_REPLY}_?|model_)?)(a|0|1|left)((?:_{_REPLY})?)
 _OTHER_SIDE = {"a": "b", "0": "1", "1": "2", "left": "right"}
 _LABEL_FIELDS = ("a_wins", "b_wins", "tie")
 
-_column = lru_cache(maxsize=4096)(plain)
+_ADDED_TO_A_PROMPT = ("input", "context")
+_STRENGTHS = ("overall_preference", "preference_strength")
+_PICKS = ("pairwise", "choices")
+_GOOD_OR_BAD = {"label", "kto_tag", "is_good", "thumbs_up"}
+_HELPSTEER_TURN = re.compile(r"\s*<extra_id_1>(?:Assistant|User)\n")
 
 
 class RowReader:
     """Reads the rows of one source. `mapping` is the user's `--map`."""
 
     def __init__(self, mapping: Mapping[str, str]) -> None:
-        self._renames = {k: plain(v) for k, v in mapping.items() if k not in _LABEL_FIELDS}
+        self._paths = {k: v for k, v in mapping.items() if k not in (*_LABEL_FIELDS, "rules")}
         self._winners = WinnerColumn(mapping)
         self.layouts: Counter[str] = Counter()
-        self._checklist_column, self._has_checklist_column = self._renames.pop("rules", None), False
+        self.unused = columns.Unused()
+        self._checklist_path, self._has_checklists = mapping.get("rules"), False
         self.checklists: dict[str, Checklist] = {}  # By the hash of their prompt.
 
     def __call__(self, raw: Any, where: str) -> Example:
         if not isinstance(raw, dict):
             raise UsageError(f"{where}: expected an object with prompt, chosen and rejected.")
         row = self._renamed(raw)
+        if is_watched := self.unused.rows < columns.WATCHED_ROWS:
+            row = watched = columns.Watched(row)
         if not (found := self._layout(row)):
-            absent = [
-                column for column in self._renames.values() if column not in map(_column, raw)
-            ]
-            lack = (
-                f"--map names {', '.join(absent)}, which is not there"
-                if absent
-                else "no layout fits"
-            )
-            raise UsageError(
-                f"{where}: found the columns {', '.join(map(str, raw)):.300}, and {lack}. Name "
-                "them, as in --map prompt=COLUMN --map chosen=COLUMN --map rejected=COLUMN, or "
-                "with response_a, response_b and winner."
-            )
+            raise self._no_layout(raw, where)
         name, convert = found
         self.layouts[name] += 1
         system = row.get("system", row.get("system_prompt"))
         example = _with_system(convert(row, where), system, where)
-        if self._checklist_column in row:
-            self._has_checklist_column = True
-            self._note_checklist(example, row[self._checklist_column], where)
+        if self._checklist_path:
+            self._note_checklist(example, columns.look_up(row, self._checklist_path), where)
+        if is_watched:
+            self.unused.note(raw, watched.read | self._mapped_columns, _texts(example))
         return example
 
     def rank_header(self, names: Sequence[str]) -> int:
         row = self._renamed(dict.fromkeys(names))
         if not (found := self._layout(row)):
             return 0
-        return 1 if found[0] == PROMPTS_ONLY else 2 + any(name in row for name in _PROMPTS)
+        return 1 if found[1] is _bare_prompt else 2 + any(name in row for name in _PROMPTS)
 
-    def finish(self) -> None:
-        self._winners.finish()
-        if self._checklist_column and not self._has_checklist_column:
-            raise UsageError(f"--map names {self._checklist_column}, which no row has. Check it.")
+    def settle(self) -> bool:
+        """After the last row. True if the rows must be read again."""
+        if self._checklist_path and not self._has_checklists:
+            raise UsageError(f"--map names {self._checklist_path}, which no row has. Check it.")
+        return self._winners.settle()
+
+    @property
+    def _mapped_columns(self) -> set[str]:
+        paths = filter(None, (*self._paths.values(), self._checklist_path))
+        return {columns.column(n) for path in paths for n in (path, *columns.steps(path)[:1])}
+
+    def _no_layout(self, raw: Row, where: str) -> UsageError:
+        row = columns.by_plain_names(raw)
+        if _is_unpaired(row):
+            return UsageError(f"{where}: {UNPAIRED_ADVICE}")
+        absent = [p for p in self._paths.values() if columns.look_up(row, p) is columns.ABSENT]
+        lack = (
+            f"--map names {', '.join(absent)}, which is not there" if absent else "no layout fits"
+        )
+        return UsageError(
+            f"{where}: found the columns {', '.join(map(str, raw)):.300}, and {lack}. Name "
+            "them, as in --map prompt=COLUMN --map chosen=COLUMN --map rejected=COLUMN, or "
+            "with response_a, response_b and winner. A nested field is data.answers.0.text."
+        )
 
     def _note_checklist(self, example: Example, cell: Any, where: str) -> None:
         """Rows with one prompt share their rules. They are sorted, so row order changes nothing."""
-        if own := to_checklist(cell, where):
+        self._has_checklists |= cell is not columns.ABSENT
+        if cell is not columns.ABSENT and (own := to_checklist(cell, where)):
             key = digest(prompt_of(example))
             both = joined(self.checklists.get(key, ()), own, where)
             self.checklists[key] = tuple(sorted(both, key=lambda rule: rule.id))
 
     def _renamed(self, raw: Row) -> Row:
-        row = {_column(name): value for name, value in raw.items()}
-        if not all(column in row for column in self._renames.values()):
+        row = columns.by_plain_names(raw)
+        if "annotations" in row:
+            row |= _label_studio(row)
+        if not self._paths:
+            return row
+        mapped = {field: columns.look_up(row, path) for field, path in self._paths.items()}
+        if any(value is columns.ABSENT for value in mapped.values()):
             return {}
-        return row | {field: row[column] for field, column in self._renames.items()}
+        if "prompt" in mapped:  # It is the whole prompt.
+            row = {name: cell for name, cell in row.items() if name not in _ADDED_TO_A_PROMPT}
+        return row | {field: decoded(value) for field, value in mapped.items()}
 
     def _layout(self, row: Row) -> tuple[str, Callable[[Row, str], Example]] | None:
         has = row.keys()
-        if not self._renames.keys() & {"response_a", "response_b", "winner"}:
+        if not self._paths.keys() & {"response_a", "response_b", "winner", "responses"}:
             for won, lost, name in _WON_AND_LOST:
                 if has >= {won, lost}:
                     return name or _chosen_layout(row), partial(_won_and_lost, won, lost)
-            if has >= {"context", "response1", "response2", "overall_preference"}:
-                return "HelpSteer3", _helpsteer
+            if has >= {"messages", "rejected_response"}:
+                return "ms-swift", _swift
             if has >= {"prompt", "response_a", "response_b", "winner_model_a", "winner_model_b"}:
                 return "arena votes", _arena_sheet
             if has >= {"output_1", "output_2", "preference"} and has & {"annotator", "generator_1"}:
                 return "AlpacaEval annotations", _alpaca_eval
+            if has >= {"context", "response1", "response2", "overall_preference"}:
+                return "HelpSteer3", partial(_helpsteer, ("response1", "response2"))
         if sides := _sides(tuple(has)):
             if sides[0] == "conversation_a" and "winner" in has:
                 return "MT-Bench or arena votes", self._vote
             if has & set(_WINNERS) or _score_columns(has, sides):
                 is_llmbar = has >= {"input", "output_1", "label"}
-                return "LLMBar" if is_llmbar else "side by side", partial(self._sheet, sides)
+                name = "Label Studio" if "annotations" in has else "side by side"
+                return "LLMBar" if is_llmbar else name, partial(self._sheet, sides)
+            if has & set(_STRENGTHS):
+                if sides[0].endswith("1"):
+                    return "HelpSteer2", partial(_helpsteer, sides)
+                return "side by side", partial(self._sheet, sides)
+        elif has & {*_PROMPTS, "messages"} and (replies := rankings.ranked_column(row)):
+            return "ranked replies", partial(_ranked, replies)
         elif has & {"prompt", "instruction", "turns"} and not has & {"chosen", "rejected"}:
-            return PROMPTS_ONLY, _bare_prompt
+            return UNPAIRED if _is_unpaired(row) else PROMPTS_ONLY, _bare_prompt
         return None
 
     def _vote(self, row: Row, where: str) -> PreferencePair:
@@ -139,37 +175,39 @@ class RowReader:
         return _ordered(None, a, b, first_won, where)
 
     def _sheet(self, sides: tuple[str, str], row: Row, where: str) -> PreferencePair:
-        columns = ["winner"] if "winner" in row else [name for name in _WINNERS if name in row]
-        if len(columns) > 1:
+        named = ["winner"] if "winner" in row else [name for name in _WINNERS if name in row]
+        if not (named or _score_columns(row, sides)):
+            named = [name for name in _STRENGTHS if name in row]
+        if len(named) > 1:
             raise AmbiguousError(
-                f"{where}: the winner could be in {' or '.join(columns)}. "
+                f"{where}: the winner could be in {' or '.join(named)}. "
                 "Say which with --map winner=COLUMN."
             )
-        if columns:
-            first_won = self._winners.first_won(row, columns[0], sides, where)
+        if named:
+            first_won = self._winners.first_won(row, named[0], sides, where)
         else:
-            a, b = (number(row[name]) for name in _score_columns(row, sides))
-            first_won = by_margin(None if a is None or b is None else a - b)
+            a, b = (row[name] for name in _score_columns(row, sides))
+            first_won = by_scores(a, b, where)
         return _ordered(_prompt(row, where), row[sides[0]], row[sides[1]], first_won, where)
 
 
 @lru_cache(maxsize=64)
-def _sides(columns: tuple[str, ...]) -> tuple[str, str] | None:
+def _sides(names: tuple[str, ...]) -> tuple[str, str] | None:
     """Two columns that hold the replies, such as `response_a` and `response_b`."""
-    matches = [match for name in columns if (match := _FIRST_SIDE.fullmatch(name))]
+    matches = [match for name in names if (match := _FIRST_SIDE.fullmatch(name))]
     found = [
         (match[0], other)
         for match in matches
-        if (other := match[1] + _OTHER_SIDE[match[2]] + match[3]) in columns
+        if (other := match[1] + _OTHER_SIDE[match[2]] + match[3]) in names
         and (match[1] != "model_" or match[3])  # `model_a` alone holds a name.
     ]
     return min(found, key=lambda pair: pair[0] != "response_a", default=None)
 
 
-def _score_columns(columns: Collection[str], sides: tuple[str, str]) -> list[str]:
+def _score_columns(present: Collection[str], sides: tuple[str, str]) -> list[str]:
     marks = [re.sub(rf"_?{_REPLY}_?|model_", "", side) for side in sides]
     options = ([f"{stem}_{mark}" for mark in marks] for stem in ("score", "rating"))
-    return next((names for names in options if all(name in columns for name in names)), [])
+    return next((names for names in options if all(name in present for name in names)), [])
 
 
 def _chosen_layout(row: Row) -> str:
@@ -193,9 +231,11 @@ def _prompt(row: Row, where: str) -> Any:
     if name is None:
         return "" if row.keys() & set(_PROMPTS) else None
     prompt = row[name]
-    extra = row.get("input" if name == "instruction" else "context" if name == "question" else "")
-    if isinstance(prompt, str) and isinstance(extra, str) and extra.strip():
-        prompt = f"{prompt}\n{extra}"
+    for extra in (row.get(each) for each in _ADDED_TO_A_PROMPT if each != name):
+        # Some sets keep a whole prompt beside its parts.
+        if isinstance(prompt, str) and isinstance(extra, str) and extra.strip():
+            is_inside = name == "prompt" and extra.strip() in prompt
+            prompt = prompt if is_inside else f"{prompt}\n{extra}"
     if not isinstance(history := row.get("history"), list) or not history:
         return prompt
     if all(isinstance(turn, list) and len(turn) == 2 for turn in history):
@@ -220,16 +260,59 @@ def _ordered(prompt: Any, a: Any, b: Any, first_won: bool, where: str) -> Prefer
 
 
 def _won_and_lost(won: str, lost: str, row: Row, where: str) -> PreferencePair:
-    high, low = number(row.get("score_chosen")), number(row.get("score_rejected"))
-    if high is not None and low is not None and not by_margin(high - low):
+    scores = row.get("score_chosen"), row.get("score_rejected")
+    if None not in scores and leads(*scores) and not by_scores(*scores, where):
         raise Dropped("with a lower score for the chosen reply")
     return make_pair(_prompt(row, where), row[won], row[lost], where)
 
 
-def _helpsteer(row: Row, where: str) -> PreferencePair:
-    """A negative preference is for the first response."""
-    first_won = not by_margin(number(row["overall_preference"]))
-    return _ordered(row["context"], row["response1"], row["response2"], first_won, where)
+def _helpsteer(sides: tuple[str, str], row: Row, where: str) -> PreferencePair:
+    """A negative strength is for the first response."""
+    first_won = not by_margin(number(next(row[name] for name in _STRENGTHS if name in row)))
+    prompt = row["context"] if "context" in row else _prompt(row, where)
+    if isinstance(prompt, str) and len(turns := _HELPSTEER_TURN.split(prompt)) > 1:
+        prompt = [
+            m for at in range(0, len(turns), 2) for m in _exchange(*[*turns, ""][at : at + 2])
+        ]
+        prompt = prompt[: len(turns)]
+    return _ordered(prompt, row[sides[0]], row[sides[1]], first_won, where)
+
+
+def _swift(row: Row, where: str) -> PreferencePair:
+    """The conversation ends with the chosen reply."""
+    *prompt, chosen = to_continuation(row["messages"], f"{where}, messages")
+    return make_pair(prompt, [chosen], row["rejected_response"], where)
+
+
+def _ranked(name: str, row: Row, where: str) -> PreferencePair:
+    return make_pair(_prompt(row, where), *rankings.best_and_worst(row, name, where), where)
+
+
+def _label_studio(row: Row) -> Row:
+    """A task's own fields, and as its winner the commonest of its annotations' choices."""
+    if not (isinstance(row.get("data"), dict) and isinstance(row["annotations"], list)):
+        return {}
+    fields, votes = columns.by_plain_names(row["data"]), Counter[str]()
+    with suppress(AttributeError, LookupError, TypeError):
+        for annotation in (each for each in row["annotations"] if not each.get("was_cancelled")):
+            results = [each for each in annotation["result"] if each["type"] in _PICKS]
+            for result in sorted(results, key=lambda each: each["type"] != "pairwise")[:1]:
+                pick = result["value"].get("selected") or result["value"]["choices"][0]
+                shown = [columns.column(name) for name in result.get("to_name", "").split(",")]
+                if pick in ("left", "right") and len(shown) == 2 and fields.keys() >= {*shown}:
+                    pick = shown[pick == "right"]
+                votes[pick] += 1
+    most = [pick for pick, count in votes.items() if count == max(votes.values())]
+    return {**fields, "winner": "tie" if len(most) > 1 else next(iter(most), None)}
+
+
+def _is_unpaired(row: Row) -> bool:
+    replies = {"completion", "response", "output", "answer", "messages", "conversations"}
+    return bool(row.keys() & _GOOD_OR_BAD and row.keys() & replies)
+
+
+def _texts(example: Example) -> list[str]:
+    return example.texts if isinstance(example, PreferencePair) else [m["content"] for m in example]
 
 
 def _alpaca_eval(row: Row, where: str) -> PreferencePair:
@@ -271,8 +354,9 @@ def _until_turn(messages: Sequence[Message], turn: Any) -> list[Message]:
 
 def _bare_prompt(row: Row, where: str) -> Example:
     turns = row.get("turns")
+    text = turns[0] if isinstance(turns, list) and turns else _prompt(row, where)
     prompt = to_prompt(
-        turns[0] if isinstance(turns, list) and turns else _prompt(row, where), where
+        (templates.is_templated(text) and templates.conversation(text)) or text, where
     )
     if not any(message["content"].strip() for message in prompt):
         raise Dropped("with an empty prompt")

@@ -13,9 +13,10 @@ from autorule.core import resources
 from autorule.core.config import DataConfig
 from autorule.core.errors import AutoRuleError, UsageError, first_line
 from autorule.core.files import digest, safe_name
+from autorule.core.logs import logger
 from autorule.core.run import Run
 from autorule.data import papers
-from autorule.data.layouts import RowReader
+from autorule.data.layouts import UNPAIRED, UNPAIRED_ADVICE, RowReader
 from autorule.data.readers import STDIN, SUFFIXES, HeaderTest, Rows, numbered, read_file
 from autorule.data.scan import Scan
 from autorule.data.splits import Splits, split_by_prompt
@@ -43,25 +44,49 @@ def load_splits(
         raise UsageError("No data set is named. Pass --dataset, or set data.source.")
     else:
         found = locate(source, config, reader.rank_header)
+    reads = _train_and_test(found, source, config.split)
+    main, own_test, dropped = _scanned(reads, reader, source, config, seed)
+    if reader.settle():
+        main, own_test, dropped = _scanned(reads, reader, source, config, seed)
+        reader.settle()
+    _warn_of_unused(reader)
+
+    parts = split_by_prompt(main, own_test, config, dropped)
+    revision = config.revision or digest([part.hash for part in parts])
+    splits = Splits(
+        dataset_name(source), revision, *parts, +dropped, +reader.layouts, reader.unused.names
+    )
+    if not (splits.train if for_training else any(parts)):
+        left = "Nothing is left to train on" if for_training else "No row is usable"
+        raise UsageError(f"{splits} {left}. Give more rows, under a header if it is a sheet.")
+    return splits
+
+
+def _scanned(
+    reads: tuple[Read, Read | None], reader: RowReader, source: str, config: DataConfig, seed: int
+) -> tuple[Scan, Scan | None, Counter[str]]:
+    reader.layouts.clear()
     dropped: Counter[str] = Counter()
-    train_rows, test_rows = _train_and_test(found, source, config.split)
-    main = Scan(train_rows, reader, reader.checklists)
-    own_test = Scan(test_rows, reader, reader.checklists) if test_rows else None
+    main = Scan(reads[0], reader, reader.checklists)
+    own_test = Scan(reads[1], reader, reader.checklists) if reads[1] else None
     if source == "ultrafeedback":
         main.convert = papers.ultrafeedback_filter(reader, config.filter_tokenizer)
     for scan in filter(None, (main, own_test)):
         scan.run(seed, config.skip_bad_rows, dropped)
         if source == "mt-bench":
             papers.cap_mt_bench(scan, seed, dropped)
-    reader.finish()
+    return main, own_test, dropped
 
-    parts = split_by_prompt(main, own_test, config, dropped)
-    revision = config.revision or digest([part.hash for part in parts])
-    splits = Splits(dataset_name(source), revision, *parts, +dropped, +reader.layouts)
-    if not (splits.train if for_training else any(parts)):
-        left = "Nothing is left to train on" if for_training else "No row is usable"
-        raise UsageError(f"{splits} {left}. Give more rows, under a header if it is a sheet.")
-    return splits
+
+def _warn_of_unused(reader: RowReader) -> None:
+    if UNPAIRED in reader.layouts:
+        logger.warning(UNPAIRED_ADVICE)
+    elif names := reader.unused.with_content:
+        logger.warning(
+            f"these columns are not used, though they look like content: {', '.join(names)}. "
+            "If one is a prompt or a reply, name it with --map. If it is part of the prompt, "
+            "head it `input` or `context`."
+        )
 
 
 def _train_and_test(
@@ -109,6 +134,7 @@ def own_data(source: str) -> str:
 
 
 def locate(source: str, config: DataConfig, rank_header: HeaderTest) -> dict[str, Read]:
+    read = partial(read_file, rank_header=rank_header, encoding=config.encoding)
     if source in papers.HUB_IDS:
         return _hub(papers.HUB_IDS[source], config)
     path = Path(source).expanduser()
@@ -119,12 +145,12 @@ def locate(source: str, config: DataConfig, rank_header: HeaderTest) -> dict[str
     if path.is_dir():
         if not (files := _data_files(path)):
             raise UsageError(f"{path} holds no data. Its files must end in {', '.join(SUFFIXES)}.")
-        return _files(files, path, rank_header)
+        return _files(files, path, read)
     if source == STDIN or path.exists():
-        return {"train": partial(read_file, path, rank_header)}
+        return {"train": partial(read, path)}
     matches = [Path(each) for each in sorted(glob.glob(str(path), recursive=True))]
     if files := [each for each in matches if each.is_file()]:
-        return _files(files, None, rank_header)
+        return _files(files, None, read)
     if _HUB_ID.fullmatch(source) and not _FILE_SUFFIX.search(source):
         return _hub(source, config)
     raise UsageError(
@@ -143,16 +169,18 @@ def _data_files(folder: Path) -> list[Path]:
     ]
 
 
-def _files(files: Sequence[Path], root: Path | None, rank_header: HeaderTest) -> dict[str, Read]:
+def _files(
+    files: Sequence[Path], root: Path | None, read: Callable[[Path], Rows]
+) -> dict[str, Read]:
     groups: dict[str, list[Path]] = {}
     for file in files:
         is_test = _TEST_FILE.search(file.relative_to(root or file.parent).as_posix().lower())
         groups.setdefault("test" if is_test else "train", []).append(file)
 
-    def read(paths: list[Path]) -> Rows:
-        return chain.from_iterable(read_file(path, rank_header) for path in paths)
+    def read_all(paths: list[Path]) -> Rows:
+        return chain.from_iterable(map(read, paths))
 
-    return {split: partial(read, paths) for split, paths in groups.items()}
+    return {split: partial(read_all, paths) for split, paths in groups.items()}
 
 
 def _saved(folder: Path) -> dict[str, Read]:

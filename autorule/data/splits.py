@@ -68,6 +68,7 @@ class Splits:
     test: Split
     dropped: Counter[str]
     layouts: Counter[str]
+    unused_columns: Sequence[str] = ()
 
     @property
     def parts(self) -> dict[str, Split]:

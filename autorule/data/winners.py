@@ -1,12 +1,12 @@
 """Read a winner column. A swapped winner trains the model backwards, so nothing is guessed."""
 
-import math
 import re
 import reprlib
 from collections.abc import Mapping
 from typing import Any
 
 from autorule.core.errors import UsageError
+from autorule.data.numbers import leads, number
 from autorule.data.pairs import Dropped
 
 _SIDE = re.compile(
@@ -14,6 +14,10 @@ _SIDE = re.compile(
     r"(?:(?P<a>a|1|left|first)|(?P<b>b|2|right|second))(?:_(?:is_)?(?:better|wins|won))?|"
     r"(?P<tie>(?:tie|draw|both|equal|same|neither)\w*)"
 )
+_NO_LABEL = re.compile(
+    r"n_?a|nan|none|null|skip(ped)?|unsure|not_sure|unknown|unclear|tbd|todo|pending|not_applicable|"
+)
+_OPPOSITES: dict[Any, Any] = {0: 1, 1: 0, "negative": "positive", "positive": "negative"}
 
 
 class AmbiguousError(UsageError):
@@ -26,16 +30,6 @@ def plain(name: Any) -> str:
     return re.sub(r"[\W_]+", "_", spaced.lower()).strip("_")
 
 
-def number(value: Any) -> float | None:
-    """Sheets give numbers as text, perhaps with a decimal comma."""
-    text = str(value).strip().lower().replace(",", ".").replace("\u2212", "-")
-    try:
-        found = float({"true": "1", "yes": "1", "false": "0", "no": "0"}.get(text, text))
-    except ValueError:
-        return None
-    return found if math.isfinite(found) else None
-
-
 def by_margin(margin: float | None) -> bool:
     """Did the first side win? `margin` is how far it is ahead."""
     if not margin:
@@ -46,60 +40,114 @@ def by_margin(margin: float | None) -> bool:
 def two_readings(where: str, column: str, value: Any) -> AmbiguousError:
     return AmbiguousError(
         f"{where}: {column} is {value}, which could mean that either reply won. Say what it holds "
-        "when the first wins and when the second does, as in --map a_wins=0 --map b_wins=1."
+        "when the first wins and when the second does, as in --map a_wins=0 --map b_wins=1. "
+        "For a signed strength, pass --map a_wins=negative or a_wins=positive."
     )
 
 
+def by_scores(first: Any, second: Any, where: str) -> bool:
+    if len(found := leads(first, second)) > 1:
+        raise AmbiguousError(
+            f"{where}: the scores {first} and {second} can be read so that either is higher. "
+            "Write both as plain numbers on one scale, with no mark between thousands."
+        )
+    return by_margin(next(iter(found), None))
+
+
 class WinnerColumn:
+    """Where a cell could be a label or a reply's own text, the other rows say which it is."""
+
     def __init__(self, mapping: Mapping[str, str]) -> None:
         stated = {"a_wins": "a", "b_wins": "b", "tie": "tie"}
         self._stated = {_key(mapping[key]): side for key, side in stated.items() if key in mapping}
         for value, side in list(self._stated.items()):
-            if len(self._stated) == 1 and value in (0, 1) and side != "tie":
-                self._stated[1 - value] = "b" if side == "a" else "a"
+            if len(self._stated) == 1 and value in _OPPOSITES and side != "tie":
+                self._stated[_OPPOSITES[value]] = "b" if side == "a" else "a"
         self._unsettled: AmbiguousError | None = None
         self._counts_to_two = False
+        self._kinds: set[str] = set()  # What the cells that leave no doubt have been.
+        self._doubt: AmbiguousError | None = None
+        self._holds_text: bool | None = None
 
     def first_won(
         self, row: dict[str, Any], column: str, sides: tuple[str, str], where: str
     ) -> bool:
         value = row[column]
+        if isinstance(value, dict) and "selected" in value:  # Label Studio's short export.
+            value = value["selected"]
         if value is None or not str(value).strip() or str(value) == "nan":
             raise Dropped("with no label")
-        side = self._stated.get(_key(value)) or self._side(row, column, sides, where)
+        side = self._as_stated(value) or self._side(value, row, column, sides, where)
         return by_margin({"a": 1, "b": -1, "tie": 0}[side])
 
-    def finish(self) -> None:
-        """A 1 is the first reply only where the column also holds a 2."""
+    def settle(self) -> bool:
+        """After the last row. True if the rows must be read again, now that their kind is known."""
+        if self._doubt and self._holds_text is None:
+            if len(self._kinds) != 1:
+                raise self._doubt
+            self._holds_text = "text" in self._kinds
+            return True
+        # A 1 is the first reply only where the column also holds a 2.
         if self._unsettled and not self._counts_to_two:
             raise self._unsettled
+        return False
 
-    def _side(self, row: dict[str, Any], column: str, sides: tuple[str, str], where: str) -> str:
-        value, label = row[column], _key(row[column])
+    def _as_stated(self, value: Any) -> str | None:
+        key = _key(value)
+        if isinstance(key, float) and self._stated.keys() & {"negative", "positive"}:
+            return self._stated.get("negative" if key < 0 else "positive") if key else "tie"
+        return self._stated.get(key)
+
+    def _side(
+        self, value: Any, row: dict[str, Any], column: str, sides: tuple[str, str], where: str
+    ) -> str:
         named = dict(zip("ab", sides, strict=True))
-        if not {"a", "b"} & set(self._stated.values()):
-            for side, name in named.items():
-                if label == name or (name[-1].isdigit() and label == int(name[-1])):
-                    return side
-            if isinstance(label, float):
-                if label not in (1, 2) or sides[0][-1].isdigit():
-                    raise two_readings(where, column, value)
-                self._counts_to_two |= label == 2
+        quoted = _only([side for side, name in named.items() if _same_text(value, row[name])])
+        labelled = self._label(_key(value), named)
+        if quoted and not labelled:
+            self._kinds.add("text")
+        elif quoted and quoted != labelled and self._holds_text is None:
+            self._doubt = self._doubt or AmbiguousError(
+                f"{where}: {column} is {reprlib.repr(value)}, which names one reply and is the "
+                "other's text. Write A or B there, or pass --map a_wins=VALUE,b_wins=VALUE."
+            )
+        if quoted and (not labelled or quoted == labelled or self._holds_text is not False):
+            return quoted
+        if labelled:
+            self._kinds.add("label")
+            if isinstance(_key(value), float) and not sides[0][-1].isdigit():
+                self._counts_to_two |= _key(value) == 2
                 self._unsettled = self._unsettled or two_readings(where, column, value)
-                return "a" if label == 1 else "b"
-        match = _SIDE.fullmatch(str(label))
-        if match and (match["tie"] or not sides[0].endswith("0")):
-            return str(match.lastgroup)
-        # The winner's own text, or its model's name.
-        fits = [
-            side for side, name in named.items() if value in (row[name], row.get(f"model_{side}"))
-        ]
-        if fits:
-            return fits[0] if len(fits) == 1 else "tie"
+            return labelled
+        if isinstance(_key(value), float):
+            raise two_readings(where, column, value)
+        if by_model := _only([side for side in named if value == row.get(f"model_{side}")]):
+            return by_model
+        if _NO_LABEL.fullmatch(plain(value)):
+            raise Dropped("with no label")
         raise UsageError(
             f"{where}: {column} is {reprlib.repr(value)}, which names neither reply. Fix it, or "
             "say what it means with --map a_wins=VALUE, b_wins=VALUE or tie=VALUE."
         )
+
+    def _label(self, label: Any, named: dict[str, str]) -> str | None:
+        if not {"a", "b"} & set(self._stated.values()):
+            for side, name in named.items():
+                if label == name or (name[-1].isdigit() and label == int(name[-1])):
+                    return side
+            if label in (1, 2) and not named["a"][-1].isdigit():
+                return "a" if label == 1 else "b"
+        match = _SIDE.fullmatch(str(label))
+        is_sure = match and (match["tie"] or not named["a"].endswith("0"))
+        return str(match.lastgroup) if match and is_sure else None
+
+
+def _same_text(first: Any, second: Any) -> bool:
+    return first == second or str(first).split() == str(second).split()
+
+
+def _only(sides: list[str]) -> str | None:
+    return "tie" if len(sides) > 1 else next(iter(sides), None)
 
 
 def _key(value: Any) -> Any:

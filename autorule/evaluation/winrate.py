@@ -11,8 +11,8 @@ from scipy.special import expit, ndtri
 
 from autorule.core import stats
 from autorule.core.errors import UsageError
+from autorule.data.numbers import number
 from autorule.data.readers import read_records
-from autorule.data.winners import number
 
 Row = dict[str, Any]
 

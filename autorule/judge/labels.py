@@ -15,8 +15,9 @@ from autorule.core.files import digest
 from autorule.core.logs import logger
 from autorule.core.schema import suggestion
 from autorule.data import to_response
+from autorule.data.numbers import number
 from autorule.data.readers import read_records
-from autorule.data.winners import number, plain
+from autorule.data.winners import plain
 from autorule.rules import Rule, RuleSet
 
 FEWEST_ROWS = 10

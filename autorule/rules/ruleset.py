@@ -18,9 +18,9 @@ from pydantic import (
 
 from autorule.core import resources
 from autorule.core.errors import UsageError
-from autorule.core.files import check_format, digest, parse_json, read_text, safe_name, write_atomic
+from autorule.core.files import check_format, digest, safe_name, write_atomic
 from autorule.core.notebook import html_table
-from autorule.core.schema import Schema, dump_yaml, parse_yaml
+from autorule.core.schema import Schema, dump_yaml
 from autorule.rules.checks import Check
 
 FORMAT = 1
@@ -198,22 +198,15 @@ class RuleSet(Schema):
 
     @classmethod
     def load(cls, source: str | Path) -> "RuleSet":
-        """Read a YAML rule file, a JSON list or a text file, or the latest version of a name."""
-        path = find(source)
-        text = read_text(path)
-        values: Any
-        if path.suffix.lower() in (".yaml", ".yml"):
-            values = parse_yaml(text, str(path)) or []
-        elif path.suffix.lower() == ".json":
-            values = parse_json(text, str(path))
-        else:
-            lines = [line for line in text.splitlines() if not line.lstrip().startswith("#")]
-            values = [line for line in lines if line.strip()]
+        """Read a rule file of any kind, or the latest version of a name."""
+        from autorule.rules.reading import read_values  # Its readers of sheets build on `Rule`.
+
+        values = read_values(path := find(source))
         if isinstance(values, list):
             values = {"rules": values}
         if not isinstance(values, dict):
             raise UsageError(f"{path} must hold a list of rules, or a mapping with a `rules` key.")
-        check_format(values.get("format", FORMAT), FORMAT, path)
+        check_format(values.pop("format", FORMAT), FORMAT, path)
         if isinstance(listed := values.get("rules"), list):
             if len(listed) > MAX_RULES:
                 raise UsageError(f"{path} holds over {MAX_RULES:,} rules, the limit. Prune it.")

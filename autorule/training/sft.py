@@ -10,10 +10,11 @@ from autorule.core import resources
 from autorule.core.chat import ChatEncoder
 from autorule.core.config import Config
 from autorule.core.errors import UsageError
-from autorule.core.files import digest, read_text
+from autorule.core.files import digest
 from autorule.core.logs import logger
 from autorule.core.models import Pretrained, context_length
 from autorule.core.run import Recipe, Run
+from autorule.core.text import read_text
 from autorule.data import Splits
 from autorule.llm.branches import shared_prefix_length
 from autorule.training import arguments

@@ -24,7 +24,7 @@ studies:
     scale: tutoring
     arms: [reward_model, paper, autorule]
     by_step: true
-    settings: {grpo.trainer.save_steps: 8, grpo.trainer.save_total_limit: null}
+    settings: {grpo.trainer.save_steps: 5, grpo.trainer.save_total_limit: null}
   hacking:
     arms: [reward_model, length_penalty, autorule]
     by_step: true

@@ -18,7 +18,7 @@ import helpdesk
 QUESTIONS = {question.text: question for question in helpdesk.questions("dev")}
 WIN_RATE, LENGTH = "Win rate against SFT, %", "Characters"
 JUDGED, GAIN = "Independent judge, %", "Gain over SFT, points"
-_NEARBY_STEPS = 4  # One step's reward is too noisy to plot.
+_NEARBY_STEPS = 2  # One step's reward is too noisy to plot.
 
 
 class Label(NamedTuple):

@@ -15,9 +15,10 @@ import results
 
 from autorule import cli
 from autorule.core.config import Config, parse_assignments
-from autorule.core.files import read_text, write_atomic, write_jsonl
+from autorule.core.files import write_atomic, write_jsonl
 from autorule.core.run import Run
 from autorule.core.schema import dump_yaml, parse_yaml
+from autorule.core.text import read_text
 
 HERE = Path(__file__).parent
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from autorule.core.errors import UsageError, first_line
-from autorule.core.files import as_text
+from autorule.core.text import as_text, stated_encoding
 from autorule.data.readers import json_rows, sheets
 from autorule.data.readers.rows import HeaderTest, Rows, numbered
 from autorule.data.winners import plain
@@ -24,14 +24,16 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet", "
 _GZIP, _PARQUET, _ZIP, _OLD_EXCEL = b"\x1f\x8b", b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 
-def read_file(path: Path, rank_header: HeaderTest) -> Rows:
+def read_file(path: Path, rank_header: HeaderTest, encoding: str | None = None) -> Rows:
     name = "standard input" if str(path) == STDIN else str(path)
     if str(path) == STDIN or not path.is_file():
         path = Path(_spooled(str(path), sys.stdin).name)
     with path.open("rb") as raw:
         file: Any = gzip.GzipFile(fileobj=raw) if _start(raw).startswith(_GZIP) else raw
         try:
-            yield from _read(file, name, rank_header)
+            yield from _read(file, name, rank_header, encoding or stated_encoding.get())
+        except UnicodeError as error:
+            raise UsageError(f"Cannot read {name} ({error}). Check --encoding.") from None
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise UsageError(f"{name} is a damaged gzip file ({error}). Copy it again.") from None
 
@@ -53,7 +55,7 @@ def read_records(path: Path, *columns: str) -> Rows:
         raise UsageError(f"{path} has no rows. Add one with {' and '.join(columns)}.")
 
 
-def _read(file: IO[bytes], name: str, rank_header: HeaderTest) -> Rows:
+def _read(file: IO[bytes], name: str, rank_header: HeaderTest, encoding: str | None) -> Rows:
     start = _start(file)
     if start == _PARQUET:
         return numbered(_parquet_rows(file, name), name)
@@ -61,11 +63,13 @@ def _read(file: IO[bytes], name: str, rank_header: HeaderTest) -> Rows:
         return sheets.read_xlsx(file, name, rank_header)
     if start == _OLD_EXCEL:
         raise UsageError(f"{name} is an old or locked Excel file. Save it as plain XLSX or CSV.")
-    text = as_text(file, name)
+    text = as_text(file, name, encoding)
     opening = text.read(4096).lstrip()
     text.seek(0)
     if "\0" in opening:
-        raise UsageError(f"Cannot read {name}. Save it as one of: {', '.join(SUFFIXES)}.")
+        raise UsageError(
+            f"Cannot read {name}. Check --encoding, or save it as one of: {', '.join(SUFFIXES)}."
+        )
     suffix = Path(name.lower().removesuffix(".gz")).suffix
     if suffix not in (".csv", ".tsv") and ("json" in suffix or opening[:1] in "[{"):
         return json_rows.read(text, name, opening)

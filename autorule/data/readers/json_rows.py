@@ -5,7 +5,8 @@ import re
 from typing import IO, Any
 
 from autorule.core.errors import UsageError
-from autorule.core.files import STRICT_JSON, is_damaged, json_problem, parse_json
+from autorule.core.files import STRICT_JSON, json_problem, parse_json
+from autorule.core.text import is_damaged
 from autorule.data.readers.rows import MAX_ROW_CHARACTERS, Rows, damaged, numbered, too_long
 
 _WRAPPERS = ("data", "rows", "pairs", "examples", "records", "items", "train")
@@ -22,11 +23,37 @@ def read(text: IO[str], name: str, opening: str) -> Rows:
 
 
 def _wrapped_rows(row: Any) -> list[Any] | None:
-    """Some tools export `{"data": [...]}`."""
-    if not isinstance(row, dict) or row.keys() & {"prompt", "chosen"}:
+    """Some tools export `{"data": [...]}`, and pandas a whole table in one object."""
+    if not (isinstance(row, dict) and row):
+        return None
+    if isinstance(next(iter(row.values())), dict | list) and (table := _table(row)):
+        return table
+    if row.keys() & {"prompt", "chosen"}:
         return None
     lists = (row[key] for key in _WRAPPERS if isinstance(row.get(key), list))
     return next((each for each in lists if each and isinstance(each[0], dict)), None)
+
+
+def _table(table: dict[str, Any]) -> list[Any] | None:
+    """By columns, by index, split, or as a list of texts for each column."""
+    cells = list(table.values())
+    if all(isinstance(each, dict) and each for each in cells):
+        if all(map(str.isdigit, table)):
+            return cells
+        if all(each.keys() == cells[0].keys() for each in cells) and all(
+            map(str.isdigit, cells[0])
+        ):
+            return [{name: table[name][at] for name in table} for at in cells[0]]
+    elif all(isinstance(each, list) and each for each in cells) and len(cells) > 1:
+        if table.keys() - {"index"} == {"columns", "data"}:
+            names = list(map(str, table["columns"]))
+            return [
+                dict(zip(names, r, strict=False)) if type(r) is list else r for r in table["data"]
+            ]
+        is_flat = not any(isinstance(cell, dict | list) for each in cells for cell in each)
+        if is_flat and len(set(map(len, cells))) == 1 and not table.keys() & {"turns"}:
+            return [dict(zip(table, row, strict=True)) for row in zip(*cells, strict=True)]
+    return None
 
 
 def _lines(text: IO[str], name: str) -> Rows:

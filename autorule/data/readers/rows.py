@@ -22,9 +22,11 @@ def numbered(rows: Iterable[Any], source: str) -> Rows:
 def too_long(where: str) -> UsageError:
     return UsageError(
         f"{where} is over {MAX_ROW_CHARACTERS:,} characters, the limit for a row. "
-        "Check that each row ends, or save the rows as JSONL."
+        "Check that each row ends with a line break, or save the rows as JSONL."
     )
 
 
 def damaged(where: str) -> UsageError:
-    return UsageError(f"{where} holds bytes that are not text. Fix it, or save the file as UTF-8.")
+    return UsageError(
+        f"{where} holds bytes that are not text. Fix it, or pass the right --encoding."
+    )

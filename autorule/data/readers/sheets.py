@@ -1,30 +1,31 @@
-"""Rows from CSV, TSV and XLSX. Every cell stays text, so "NA" and "007" mean what they say."""
+"""Rows from CSV, TSV and XLSX. A cell is the text that it shows, so "NA" and "007" stay."""
 
-import ast
 import csv
-import json
 import re
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import chain, islice
 from typing import IO, Any
 
 from autorule.core.errors import UsageError, first_line
-from autorule.core.files import is_damaged
-from autorule.data.readers.rows import MAX_ROW_CHARACTERS, HeaderTest, Rows, damaged
+from autorule.core.text import is_damaged
+from autorule.data.messages import decoded
+from autorule.data.readers.cell_formats import shown
+from autorule.data.readers.rows import MAX_ROW_CHARACTERS, HeaderTest, Rows, damaged, too_long
 
 _SEPARATORS = ",;\t|"
 _TITLE_ROWS = 50  # How far down the header may stand.
-_HOLDS_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value|messages)["']\s*:""")
+_MAX_COLUMNS = 16_384  # As in Excel.
+_SNIFFED_CHARACTERS = 1 << 20
 
 _Line = tuple[str, list[str] | UsageError]
 
 
 def read_csv(text: IO[str], name: str, rank_header: HeaderTest) -> Rows:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    top = [line for _ in range(_TITLE_ROWS) if (line := text.readline(MAX_ROW_CHARACTERS))]
+    top = [line for _ in range(_TITLE_ROWS) if (line := text.readline(_SNIFFED_CHARACTERS))]
+    text.seek(0)
 
     def best_header(separator: str) -> tuple[int, int]:
         lines = _split(top, name, separator, skip_spaces=True)
@@ -35,8 +36,14 @@ def read_csv(text: IO[str], name: str, rank_header: HeaderTest) -> Rows:
     plain = _split(top, name, separator, skip_spaces=False)
     header = max((cells for _, cells in plain), key=lambda c: _rank(c, rank_header), default=[])
     spaced = isinstance(header, list) and all(cell.startswith(" ") for cell in header[1:] or [""])
-    rest = iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), "")
-    return _rows(_split(chain(top, rest), name, separator, skip_spaces=spaced), rank_header)
+    return _rows(_split(_lines(text, name), name, separator, skip_spaces=spaced), rank_header)
+
+
+def _lines(text: IO[str], name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:  # Inside quotes, the next row cannot be found.
+            raise too_long(f"{name}, line {number}")
+        yield line
 
 
 def read_xlsx(file: IO[bytes], name: str, rank_header: HeaderTest) -> Rows:
@@ -64,14 +71,27 @@ def read_xlsx(file: IO[bytes], name: str, rank_header: HeaderTest) -> Rows:
 def _split(
     lines: Iterable[str], name: str, separator: str, *, skip_spaces: bool
 ) -> Iterator[_Line]:
-    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=skip_spaces)
+    record: list[str] = []  # The lines of the row that is being read.
+
+    def recorded() -> Iterator[str]:
+        for line in lines:
+            record.append(line)
+            yield line
+
+    reader = csv.reader(recorded(), delimiter=separator, strict=True, skipinitialspace=skip_spaces)
     while True:
-        where = f"{name}, line {reader.line_num + 1}"
+        record.clear()
+        where = f"{name}, line {(first := reader.line_num + 1)}"
         try:
             cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
+            if separator == "\t":  # Most programs write TSV with no quoting at all.
+                for number, line in enumerate(record, first):
+                    where, cells = f"{name}, line {number}", line.removesuffix("\n").split("\t")
+                    yield where, damaged(where) if is_damaged(line) else cells
+                continue
             fix = "Close its quotes, and double those inside a cell."
             yield where, UsageError(f"{where} is not a valid row ({error}). {fix}")
         else:
@@ -81,21 +101,23 @@ def _split(
 def _cells(views: tuple[Any, ...], name: str) -> Iterator[_Line]:
     from openpyxl.utils.escape import unescape
 
-    def text(value: Any, formula: Any) -> str:
+    def text(cell: Any, formula: Any) -> str:
         # A reply that starts with "=" is stored as a formula, with no result or a failed one.
-        value = formula if value in (None, "#NAME?") else value
-        return "" if value is None else re.sub(r"\r\n?", "\n", unescape(str(value)))
+        value = formula if cell.value in (None, "#NAME?") else cell.value
+        if isinstance(value, str | None):
+            return re.sub(r"\r\n?", "\n", unescape(value or ""))
+        return shown(value, cell.number_format)
 
     values, formulas = views
     for sheet in views:
         sheet.reset_dimensions()  # Some writers state a wrong size.
-    for number, row in enumerate(zip(values.values, formulas.values, strict=True), 1):
+    for number, row in enumerate(zip(values.rows, formulas.values, strict=True), 1):
         yield f"{name}, sheet {values.title}, row {number}", list(map(text, *row))
 
 
 def _rank(cells: list[str] | UsageError, rank_header: HeaderTest) -> tuple[int, int]:
     """Where no header is known, the first row of several short cells is the one to complain of."""
-    if isinstance(cells, UsageError):
+    if isinstance(cells, UsageError) or len(cells) > _MAX_COLUMNS:
         return 0, 0
     names = [cell for cell in cells if cell.strip()]
     return rank_header(names), min(len(names), 2) if all(len(each) < 60 for each in names) else 0
@@ -109,6 +131,8 @@ def _rows(lines: Iterator[_Line], rank_header: HeaderTest) -> Rows:
     place, header = top[at]
     if isinstance(header, UsageError):
         raise header
+    if len(header) > _MAX_COLUMNS:
+        raise UsageError(f"{place} has over {_MAX_COLUMNS:,} columns. Check that each row ends.")
     names = [name.strip() for name in header]
     rank = rank_header(names)
     for name in {name for name in names if name and names.count(name) > 1}:
@@ -126,17 +150,4 @@ def _rows(lines: Iterator[_Line], rank_header: HeaderTest) -> Rows:
                 yield where, UsageError(f"{problem} Quote cells that hold the separator.")
             else:
                 named = zip(names, cells + [""] * missing, strict=False)
-                yield where, {name: _decoded(cell) for name, cell in named if name}
-
-
-def _decoded(cell: str) -> Any:
-    """Messages reach a sheet as JSON, or as Python prints them."""
-    if _HOLDS_MESSAGES.match(cell):
-        # NumPy prints an array of messages without commas.
-        for parse in (json.loads, lambda text: ast.literal_eval(text.replace("}\n {", "}, {"))):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                value = parse(cell.strip())
-                first = value[0] if isinstance(value, list) else value
-                if first.keys() & {"role", "from", "messages"}:
-                    return value
-    return cell
+                yield where, {name: decoded(cell) for name, cell in named if name}

@@ -15,7 +15,8 @@ MAX_SENTENCE_CHARACTERS = 20_000
 
 def mistakes(reply: str) -> list[str]:
     """A sentence for each wrong claim, with the right value. Raises `TimeoutError`."""
-    deadline, found = time.thread_time() + MAX_SECONDS, []
+    deadline = time.thread_time() + MAX_SECONDS
+    found: list[str] = []
     for sentence in dict.fromkeys(sentences(reply)):
         if len(sentence) > MAX_SENTENCE_CHARACTERS or time.thread_time() > deadline:
             raise TimeoutError("the reply is too long for the calculator, which ran out of time")

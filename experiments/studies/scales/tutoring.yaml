@@ -11,7 +11,7 @@ settings:
   sft.trainer.per_device_train_batch_size: 8
   grpo.batch_size: 16
   grpo.lora.last_layers: 10
-  grpo.trainer: {max_steps: 24, num_generations: 8, learning_rate: 1e-3, beta: 0}
+  grpo.trainer: {max_steps: 15, num_generations: 8, learning_rate: 1e-3, beta: 0}
 # The evaluation's own rules and judge, which training never uses.
 measure:
   rules: tutoring/rated.yaml
