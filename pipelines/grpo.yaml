@@ -6,6 +6,12 @@ format: 1
 data:
   source: ultrafeedback
 
+# What keeps a policy from gaming the rules. docs/experiments.md has the evidence.
+reward:
+  credit_truncated: false
+  relative_length: 1
+  favour_unmet: true
+
 # Enough to see each stage work on real data. It is far too little to make a useful model.
 on_cpu:
   data: {max_select: 100, max_test: 100}

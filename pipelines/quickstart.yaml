@@ -17,7 +17,8 @@ data:
 teacher:
   model: HuggingFaceTB/SmolLM2-1.7B-Instruct
 judge:
-  model: facebook/bart-large-mnli
+  model: cross-encoder/nli-deberta-v3-xsmall
+  int8: true
 evaluator:  # Untuned, it measures relevance only. Chat models this small are near chance.
   model: cross-encoder/ms-marco-MiniLM-L6-v2
 policy:
@@ -28,6 +29,7 @@ extract:
   min_support: 4
 
 sft:
+  chat_template: prompts/chat_template.jinja  # The model's own doubles each prompt's length.
   lora: {rank: 8, alpha: 16}
   trainer:
     max_steps: 28
@@ -51,18 +53,26 @@ audit:
 reward:
   # Without the floor, the policy learns that being polite can replace an answer.
   floor: 0.3
+  # Without these two, it piles on phrases until it is cut.
+  credit_truncated: false
+  relative_length: 1
+  favour_unmet: true  # Or one courtesy crowds out the other.
+  probabilities: true  # Thresholds fitted on so few pairs are noisy.
 
 grpo:
-  lora: {rank: 8, alpha: 16}
+  batch_size: 32
+  lora: {rank: 8, alpha: 16, last_layers: 10}
   trainer:
-    max_steps: 32
-    per_device_train_batch_size: 8
-    num_generations: 4
-    max_completion_length: 48
-    temperature: 0.7
-    learning_rate: 3e-4
+    max_steps: 40
+    per_device_train_batch_size: 16
+    num_generations: 8
+    max_completion_length: 36
+    # Hot enough to try new mixes of sentences, with the unlikely words cut off.
+    temperature: 1.3
+    min_p: 0.08
+    learning_rate: 8e-4
     lr_scheduler_type: constant
-    beta: 0.001
+    beta: 0  # No reference model to run.
     save_steps: 8
 
 eval:

@@ -55,6 +55,7 @@ reward:
   floor: 0.3
   credit_truncated: false
   relative_length: 1
+  favour_unmet: true
 
 grpo:
   max_prompt_tokens: 256

@@ -29,6 +29,7 @@ SETTINGS = st.builds(
     Coefficients,
     **EARLIER_SETTINGS,
     credit_truncated=st.booleans(),
+    favour_unmet=st.booleans(),
     relative_length=st.floats(0, 9),
 )
 
@@ -107,6 +108,16 @@ def rewards(cells, tokens, raw=None, **settings):
 def test_length_counts_against_replies_to_the_same_prompt():
     found = rewards([[1, 0]] * 5 + [[0, 0]], [1, 2, 3, 40, 40, 10], relative_length=1)
     assert found == pytest.approx([4 / 3, 1, 4 / 5, 6 / 7, 6 / 7, 0])
+
+
+def test_the_rule_that_a_rollout_meets_least_counts_most():
+    rules = [Rule(id="easy", text="Easy."), Rule(id="hard", text="Hard.")]
+    found = Verdicts(rules, [[1, 0]] * 4 + [[1, 1], [0, 1]], [False] * REPLIES)
+    settings = Coefficients(1, 0, 0, 0, 1, None, None, favour_unmet=True)
+    easy, hard = 1 / 6 + 0.15, 4 / 6 + 0.15
+    scores = reward(found, None, rollouts([9] * REPLIES), settings)
+    assert scores.reward[3:] == pytest.approx([easy / (easy + hard), 1, hard / (easy + hard)])
+    assert scores.rule_mean[3:].tolist() == [0.5, 1, 0.5]
 
 
 def test_what_withholds_credit_forgives_no_penalty():

@@ -70,6 +70,7 @@ def test_a_winner_that_could_be_either_is_refused_until_it_is_stated(pairs, refu
         ("1,200", "950"), ("12,000", "9,500"), ("1,200,000", "999,999"), ("1 200", "950"),
         ("1,200.5", "1,200"), ("8,5", "7"), ("0,875", "0,5"), ("2", "1.250"), ("8/10", "3/10"),
         ("4/5", "7/10"), ("80%", "7/10"), ("8/10", "3"), ("80%", "0.3"), ("4 out of 5", "3 stars"),
+        ("\uff18\uff0e\uff15", "7"),
     ],
 )  # fmt: skip
 def test_scores_as_people_write_them(pairs, high, low):

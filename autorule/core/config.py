@@ -249,6 +249,7 @@ class RewardConfig(Schema):
     include_thinking: bool = False
     probabilities: bool = False
     credit_truncated: bool = True
+    favour_unmet: bool = False
     relative_length: Annotated[float, Field(ge=0)] = 0
 
 

@@ -12,10 +12,12 @@ from typing import Any
 
 from autorule.core.errors import UsageError
 
+_CANONICAL = json.JSONEncoder(sort_keys=True, check_circular=False)  # Every row is hashed.
+
 
 def digest(value: Any) -> str:
     """A short, stable hash of anything that JSON can hold."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+    return hashlib.sha256(_CANONICAL.encode(value).encode()).hexdigest()[:16]
 
 
 def safe_name(name: str) -> str:

@@ -2,14 +2,15 @@
 
 import math
 import re
+import unicodedata
 from typing import Any, Self
 
 _WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _SCORE = re.compile(
-    r"[$€£]?\s*(?P<amount>[-+]?[\d.,' \u00a0\u202f]*\d)\s*"
+    r"[$€£]?\s*(?P<amount>[-+]?[\d.,' ]*\d)\s*"
     r"(?:(?P<percent>%)|(?:/|(?:out )?of)\s*(?P<scale>[1-9]\d*))?\s*(?:stars?|points?|pts)?"
 )
-_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?P<mark>[.,' \u00a0\u202f])\d{3}(?:(?P=mark)\d{3})*")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?P<mark>[.,' ])\d{3}(?:(?P=mark)\d{3})*")
 _LARGE = 100  # Beside a score like this, 1,200 is no fraction.
 
 
@@ -27,7 +28,7 @@ class Shown(str):
 def number(value: Any) -> float | None:
     """Sheets give numbers as text, perhaps with a decimal comma."""
     text = str(value.value if isinstance(value, Shown) else value)
-    text = text.strip().lower().replace(",", ".").replace("\u2212", "-")
+    text = _usual(text).replace(",", ".")
     try:
         found = float(_WORDS.get(text, text))
     except ValueError:
@@ -49,6 +50,11 @@ def leads(first: Any, second: Any) -> set[int]:
     return {(x > y) - (x < y) for x, y in pairs}
 
 
+def _usual(text: str) -> str:
+    """With the usual digits, spaces and minus sign."""
+    return unicodedata.normalize("NFKC", text).strip().lower().replace("\u2212", "-")
+
+
 def _beside(own: dict[str, float], other: dict[str, float], written: Any) -> list[float]:
     """Those of a score's readings that are on the other score's scale."""
     size = abs(other.get("plain", _LARGE))
@@ -62,7 +68,7 @@ def _beside(own: dict[str, float], other: dict[str, float], written: Any) -> lis
 
 def _readings(value: Any) -> dict[str, float]:
     """As it stands, as a share of its scale, and with its one mark read as dividing thousands."""
-    found = _SCORE.fullmatch(str(value).strip().lower().replace("\u2212", "-"))
+    found = _SCORE.fullmatch(_usual(str(value)))
     if isinstance(value, Shown) and found and found["percent"]:
         return {"plain": 100 * value.value, "share": value.value}
     if not (found and type(value) is str):

@@ -43,6 +43,8 @@ def conversation(text: str) -> list[Message]:
 
 
 def without_ending(text: str) -> str:
+    if not text.rstrip().endswith(">"):  # As most text does not.
+        return text
     end = len(text)
     while found := _ENDS_TURN.search(text, max(0, end - 64), end):
         end = found.start()

@@ -3,10 +3,11 @@
 import re
 import reprlib
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from autorule.core.errors import UsageError
-from autorule.data.numbers import leads, number
+from autorule.data.numbers import Shown, leads, number
 from autorule.data.pairs import Dropped
 
 _SIDE = re.compile(
@@ -143,7 +144,7 @@ class WinnerColumn:
 
 
 def _same_text(first: Any, second: Any) -> bool:
-    return first == second or str(first).split() == str(second).split()
+    return first == second or str(first).strip() == str(second).strip()
 
 
 def _only(sides: list[str]) -> str | None:
@@ -151,4 +152,9 @@ def _only(sides: list[str]) -> str | None:
 
 
 def _key(value: Any) -> Any:
-    return plain(value) if (found := number(value)) is None else found
+    return number(value) if isinstance(value, Shown) else _read_label(str(value))
+
+
+@lru_cache(maxsize=256)
+def _read_label(text: str) -> Any:
+    return plain(text) if (found := number(text)) is None else found

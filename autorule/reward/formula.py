@@ -11,6 +11,7 @@ from autorule.core.files import digest
 from autorule.judge import Verdicts
 from autorule.reward.scores import Scores
 
+_LEAST_NEED = 0.15  # A rule that every reply meets must still be worth keeping.
 _VETO_MARGIN = 10  # Below the worst that rules can do. It leaves room for the reward model.
 
 
@@ -26,6 +27,7 @@ class Coefficients:
     probabilities: bool = False  # A rule counts by how likely it is met, not as 0 or 1.
     credit_truncated: bool = True
     relative_length: float = 0
+    favour_unmet: bool = False
 
 
 class Rollouts(NamedTuple):
@@ -64,7 +66,11 @@ def reward(
         standard = (np.where(np.isfinite(raw), raw, np.nan) - c.mean) / c.std
         above_floor = None if c.floor is None else raw > c.floor
 
-    credit = met if above_floor is None else met * above_floor
+    credit = met
+    if rollouts and c.favour_unmet:
+        credit = _Tally.of(_favouring_unmet(verdicts, c), c.probabilities).met / divisor
+    if above_floor is not None:
+        credit = credit * above_floor
     if rollouts and not c.credit_truncated:
         credit = credit * ~rollouts.truncated
     if rollouts and c.relative_length:
@@ -86,6 +92,18 @@ def reward(
         above_floor=above_floor,
         vetoed=is_vetoed if rules.vetoes.any() else None,
     )
+
+
+def _favouring_unmet(verdicts: Verdicts, c: Coefficients) -> Verdicts:
+    """Move weight to the rules that this rollout meets least, or the easiest crowd them out."""
+    true = np.ma.masked_invalid(verdicts.probabilities if c.probabilities else verdicts.passed)
+    needs = (1 - true.mean(axis=0)).filled(0) + _LEAST_NEED
+    weights = [rule.weight * (not rule.is_fault) for rule in verdicts.rules]
+    if not any(weights):
+        return verdicts
+    needs /= np.average(needs, weights=weights)
+    reweighed = zip(verdicts.rules, needs, strict=True)
+    return verdicts.for_rules([r.model_copy(update={"weight": r.weight * n}) for r, n in reweighed])
 
 
 def _brevity(rollouts: Rollouts, strength: float) -> np.ndarray:

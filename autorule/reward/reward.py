@@ -72,6 +72,7 @@ class RuleReward:
             settings.alpha, settings.beta, settings.max_missing, scale.mean, scale.std, floor,
             free_tokens=config.grpo.length_penalty, probabilities=settings.probabilities,
             credit_truncated=settings.credit_truncated, relative_length=settings.relative_length,
+            favour_unmet=settings.favour_unmet,
         )  # fmt: skip
 
     def with_rules(self, rules: Sequence[Rule]) -> Self:

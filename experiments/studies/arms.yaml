@@ -7,7 +7,8 @@ arms:
   rules_alone: {reward_model.model: null, rm.enabled: false, reward.floor: null}
   no_floor: {reward.floor: null}
   floor: {reward.floor: 0.3}
-  paper: {reward.floor: null, reward.credit_truncated: true, reward.relative_length: 0}
+  paper:
+    reward: {floor: null, credit_truncated: true, relative_length: 0, favour_unmet: false}
   explanations: {extract.source: explanation}
   no_scaling: {reward.alpha: 1, reward.beta: 0}
   no_conciseness: {judge.concise: false}

@@ -1,6 +1,7 @@
 """Rows from CSV, TSV and XLSX. A cell is the text that it shows, so "NA" and "007" stay."""
 
 import csv
+import io
 import re
 import warnings
 import zipfile
@@ -24,7 +25,7 @@ _Line = tuple[str, list[str] | UsageError]
 
 def read_csv(text: IO[str], name: str, rank_header: HeaderTest) -> Rows:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    top = [line for _ in range(_TITLE_ROWS) if (line := text.readline(_SNIFFED_CHARACTERS))]
+    top = list(islice(io.StringIO(text.read(_SNIFFED_CHARACTERS)), _TITLE_ROWS))
     text.seek(0)
 
     def best_header(separator: str) -> tuple[int, int]:
