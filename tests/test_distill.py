@@ -154,6 +154,10 @@ def test_grpo_trains_on_the_small_judge_until_the_real_one_disagrees(train, serv
     assert [(row["judge/distilled"], row["judge/agreement"]) for row in steps] == [(1, 1)] * 3
     assert len(server.requests) - taught == 3 * 2 * 2  # Steps, rechecked replies and rules.
 
+    Path("when.yaml").write_text("rules: [{text: It says alpha., when: The user asks.}]")
+    train(*settings, "--rules=when.yaml", "--set=grpo.trainer.max_steps=1", out="when")
+    assert read_rows("when/grpo/metrics.jsonl")[0]["judge/missing"] == 0  # The real one knows when.
+
     is_fooled.append(True)
     assert "no longer agrees" in train(*settings, out="fooled").err
     steps = read_rows("fooled/grpo/metrics.jsonl")

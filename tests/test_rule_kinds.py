@@ -10,6 +10,7 @@ import yaml
 from conftest import (
     BARE_JUDGE,
     BARE_JUDGE_FLAGS,
+    REPOSITORY,
     RULES_ALONE,
     assistant,
     read_json,
@@ -261,3 +262,13 @@ def test_a_teacher_may_propose_penalties_and_conditions(autorule, serve, is_read
     found = [(rule.kind, rule.when) for rule in RuleSet.load("run/extract/rules.yaml").rules]
     plain = [("reward", None)] * 2
     assert found == ([("penalty", None), ("reward", "It broke.")] if is_readable else plain)
+
+
+def test_a_stored_file_keeps_its_hash_and_its_scores():
+    reward = Reward.from_rules(REPOSITORY / "tests/fixtures/kinds-1/rules.yaml")
+    replies = ["Sorry.", "Sorry, your fault.", "Sorry. The password is x.", "Sorry."]
+    rows = reward.score(["It broke."] * 3 + ["Hi"], replies)
+    assert (reward.rules.hash, [row["score"] for row in rows]) == (
+        "1bc2159cf4231b72",
+        [1, -1, -3, 0],
+    )

@@ -1,5 +1,6 @@
 """Every arm of every study, for a step on tiny models."""
 
+import shutil
 from importlib import import_module
 from pathlib import Path
 
@@ -31,6 +32,8 @@ def test_every_study_trains_its_arms_and_writes_a_table_and_a_plot(script, tiny_
     assert [path.name for path in Path("out/floor").iterdir()] == ["floor-0"]
 
     for study, plan in PLAN["studies"].items():
+        if "scale" in plan:
+            continue
         script("run")([study, *flags])
         table = Path(f"out/{study}/table.md").read_text()
         assert all(f"| {arm}" in table for arm in ["SFT", *plan["arms"]])
@@ -53,6 +56,24 @@ def test_every_study_trains_its_arms_and_writes_a_table_and_a_plot(script, tiny_
         for arm in ("autorule", "no_conciseness")
     ]
     assert [each.get("concise") for each in concise] == [True, None]
+
+
+def test_the_tutoring_study_is_measured_by_a_judge_of_its_own(
+    script, tiny_config, entailment_model
+):
+    shutil.copytree(entailment_model, "tutoring/study/judge")
+    Path("tutoring/rated.yaml").write_text("rules: [{id: own, text: The reply helps.}]")
+    flags = sets(data__source="helpdesk", grpo__trainer__max_steps=1, sft__chat_template=None)
+    script("run")(["tutoring", "--config", tiny_config, "--seeds=1", "--out=out", *flags])
+
+    rows = read_rows("out/tutoring/eval/outputs.jsonl")
+    assert {rule for row in rows for rule in row["probabilities"]} == {"own"}
+    policies = read_json("out/tutoring/eval/metrics.json")["policies"].values()
+    _, _, *lines = Path("out/tutoring/table.md").read_text().splitlines()
+    shown = [line.split("|")[2].split()[0] for line in lines]
+    assert shown == [f"{100 * each['rule_mean']['value']:.0f}" for each in policies]
+    assert all(each["pass_rates"][0]["rate"] == each["rule_mean"] for each in policies)
+    assert (imread("out/tutoring/against-reward.png")[..., :3].std(axis=2) > 0.1).any()
 
 
 def test_the_length_penalty_is_the_papers(train):

@@ -12,6 +12,7 @@ from servers import likes_e, reasoning_teacher
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from autorule import RuleSet
+from autorule.pipeline.settings import load_config
 
 LORA = {"rank": 2, "alpha": 4}
 
@@ -201,3 +202,56 @@ def test_a_dead_judge_is_caught_before_any_stage_runs(train):
 def test_training_without_rules_says_how_to_get_them(autorule, tiny_config):
     result = autorule("train", "--config", tiny_config, expect=2)
     assert "autorule extract --dataset helpdesk" in result.err
+
+
+def test_a_truncated_reply_gets_no_credit(autorule, tiny_config):
+    Path("any.yaml").write_text("rules: [{text: It speaks., check: {min_chars: 0}}]")
+    flags = [*RULES_ALONE, *sets(reward__credit_truncated=False, grpo__trainer__max_steps=1)]
+    limit = sets(grpo__trainer__max_completion_length=1)
+    autorule("train", "--config", tiny_config, "--rules=any.yaml", "--out=run", *flags, *limit)
+    (step,) = read_rows("run/grpo/metrics.jsonl")
+    assert step["reward/rule_mean"] > 0
+    assert step["reward"] == -7.5
+
+
+def test_sft_takes_a_named_template_and_lora_on_the_last_layers(train, chat_model):
+    Path("own.jinja").write_text("{% for m in messages %}{{ m.content }}|{% endfor %}")
+    own = sets(sft__chat_template="own.jinja", sft__lora={**LORA, "last_layers": 1})
+    train("--stage=sft", *own)
+    assert AutoTokenizer.from_pretrained("run/sft/model").chat_template.endswith("|{% endfor %}")
+    before, after = map(AutoModelForCausalLM.from_pretrained, (chat_model, "run/sft/model"))
+    same = [
+        torch.equal(a.mlp.up_proj.weight, b.mlp.up_proj.weight)
+        for a, b in zip(before.model.layers, after.model.layers, strict=True)
+    ]
+    assert same == [True] * max(1, len(same) - 1) + [False]
+
+    Path("own.jinja").write_text("{% for m in messages %}{{ m.content }}/{% endfor %}")
+    assert "chat_template" in train("--stage=sft", *own, expect=2).err
+
+
+@pytest.mark.parametrize("name", ["quickstart", "tutoring", "grpo"])
+def test_a_run_keeps_the_reward_of_the_edition_that_it_began_under(autorule, chat_model, name):
+    flags = ["--stage=sft", "--dataset=helpdesk", "--policy", chat_model]
+    flags += sets(sft__trainer__max_steps=1, dtype="float32")
+    for out, first in (("old", f"earlier/{name}-1.yaml"), ("new", f"{name}.yaml")):
+        autorule("train", "--config", first, "--out", out, *flags)
+        assert (
+            "already finished"
+            in autorule("train", f"--config={name}.yaml", "--out", out, *flags).err
+        )
+        assert load_config(f"{name}.yaml", {"out": out}).reward.favour_unmet == (out == "new")
+
+
+@pytest.mark.parametrize("lora", [None, LORA])
+def test_continuous_rollouts_train_as_the_stock_ones_do(train, serve, lora):
+    greedy = sets(grpo__trainer__min_p=1.0, grpo__lora=lora, judge__url=serve(likes_e).url)
+    steps = {}
+    for how in ("transformers", "continuous"):
+        assert (
+            "not continuous"
+            not in train(*RULES_ALONE, *greedy, *sets(grpo__rollouts=how), out=how).err
+        )
+        keys = ("completions/mean_length", "reward", "entropy", "num_tokens")
+        steps[how] = [row[key] for row in read_rows(f"{how}/grpo/metrics.jsonl") for key in keys]
+    assert steps["continuous"] == pytest.approx(steps["transformers"])

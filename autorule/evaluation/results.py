@@ -21,11 +21,17 @@ def describe(rows: Sequence[Row], rules: RuleSet | None) -> Row:
     }
     if rules:
         summary["rule_mean"] = _estimate(stats.mean, (row["score"] for row in rows))
+        # As the rule mean counts them.
+        how, key = (
+            (stats.mean, "probabilities")
+            if "probabilities" in rows[0]
+            else (stats.share, "verdicts")
+        )
         summary["pass_rates"] = [
             {
                 "id": rule.id,
                 "text": rule.label,
-                "rate": _estimate(stats.share, (row["verdicts"].get(rule.id) for row in rows)),
+                "rate": _estimate(how, (row[key].get(rule.id) for row in rows)),
             }
             for rule in rules.rules
         ]

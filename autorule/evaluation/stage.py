@@ -137,7 +137,7 @@ class Evaluation:
             ]
             batches = [responses[at : at + _REPLIES_A_CALL] for at in starts]
             scored = [reward.evaluate(each) for each in progress(batches, "rules", len(batches))]
-            found = [row for scores in scored for row in scores.rows()]
+            found = [row for scores in scored for row in scores.rows(scores.by_probability)]
             if reason := next((scores.failure for scores in scored if scores.failure), None):
                 failed = sum(row["score"] is None for row in found)
                 _check("rule checks", Counter({reason: failed}), len(found))

@@ -58,8 +58,9 @@ def reward(
     rules = _Tally.of(verdicts, c.probabilities)
     missing = rules.missing / np.maximum(rules.asked, 1)
     is_scorable = (missing <= c.max_missing) & (missing < 1) & (rules.undecided_vetoes == 0)
-    divisor = np.where(is_scorable, np.where(rules.possible > 0, rules.possible, 1), np.nan)
-    met, penalties = rules.met / divisor, rules.penalties / divisor
+    met, penalties = np.where(
+        is_scorable, np.array([rules.met, rules.penalties]) / rules.divisor, np.nan
+    )
 
     standard = above_floor = None
     if raw is not None:
@@ -68,7 +69,8 @@ def reward(
 
     credit = met
     if rollouts and c.favour_unmet:
-        credit = _Tally.of(_favouring_unmet(verdicts, c), c.probabilities).met / divisor
+        favoured = _Tally.of(_favouring_unmet(verdicts, c), c.probabilities)
+        credit = favoured.met / favoured.divisor
     if above_floor is not None:
         credit = credit * above_floor
     if rollouts and not c.credit_truncated:
@@ -91,6 +93,7 @@ def reward(
         model_score=standard,
         above_floor=above_floor,
         vetoed=is_vetoed if rules.vetoes.any() else None,
+        by_probability=c.probabilities,
     )
 
 
@@ -132,6 +135,10 @@ class _Tally(NamedTuple):
     true_vetoes: np.ndarray
     undecided_vetoes: np.ndarray
     least_divisor: np.ndarray
+
+    @property
+    def divisor(self) -> np.ndarray:
+        return np.where(self.possible > 0, self.possible, 1)
 
     @classmethod
     def of(cls, verdicts: Verdicts, by_probability: bool) -> "_Tally":

@@ -21,6 +21,7 @@ class Scores:
     model_score: np.ndarray | None  # Standardised.
     above_floor: np.ndarray | None
     vetoed: np.ndarray | None  # None where no rule is a veto.
+    by_probability: bool
 
     def rewards(self) -> list[float | None]:
         return [_or_none(value) for value in self.reward]
@@ -52,7 +53,7 @@ class Scores:
 
     def metrics(self) -> dict[str, float]:
         """Means over the responses, leaving out what is missing."""
-        passed = self.verdicts.passed
+        passed = self.verdicts.probabilities if self.by_probability else self.verdicts.passed
         columns = {
             "reward/rule_mean": self.rule_mean,
             "reward/model": self.model_score,

@@ -24,13 +24,15 @@ from autorule.judge import judge_identity, judge_settings, load_judge
 from autorule.judge.loading import expected_tokens
 from autorule.reward import RuleReward, reward_model_source, reward_recipe
 from autorule.rules import RuleSet
-from autorule.training import arguments, validation
+from autorule.training import arguments, rollouts, validation
 from autorule.training.checkpoints import Checkpoints
 from autorule.training.hacking import Watcher
 from autorule.training.loop import Work, fit
 from autorule.training.recheck import Recheck
 from autorule.training.reward import TrainingReward
 from autorule.training.sft import install_template
+
+_BY_VLLM = ("colocate", "server")
 
 
 class Grpo:
@@ -40,7 +42,7 @@ class Grpo:
         self._policy().config()
         if settings.monitor.every and not splits.select:
             raise UsageError("grpo.monitor needs select prompts. Raise data.select_share.")
-        if settings.rollouts != "transformers" and not (processes or find_spec("vllm")):
+        if settings.rollouts in _BY_VLLM and not (processes or find_spec("vllm")):
             raise UsageError(
                 f"grpo.rollouts is {settings.rollouts}, which needs vLLM. Install AutoRule's "
                 "`vllm` extra, or use --set grpo.rollouts=transformers."
@@ -129,6 +131,7 @@ class Grpo:
             processing_class=tokenizer,
             peft_config=arguments.lora_config(config.grpo, "CAUSAL_LM", policy.config()),
             callbacks=[Watcher(reward, self._run.warnings), *([sampler] if sampler else [])],
+            **rollouts.trainer_options(config.grpo, policy.config(), self._arguments),
         )
         fit(trainer, self._folder, "reward/rule_mean", policy.causal_model, checkpoints)
 
@@ -218,7 +221,7 @@ class Grpo:
 def _rollout_settings(config: Config) -> dict[str, Any]:
     # Ranks that have finished judging wait for the others inside a collective call.
     settings: dict[str, Any] = {"ddp_timeout": int(1800 + 4 * config.judge.total_seconds)}
-    if (mode := config.grpo.rollouts) != "transformers":
+    if (mode := config.grpo.rollouts) in _BY_VLLM:
         settings |= {"use_vllm": True, "vllm_mode": mode}
     if mode == "server":
         settings["vllm_server_base_url"] = config.grpo.rollout_url.removesuffix("/v1")
