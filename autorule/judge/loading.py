@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -71,9 +72,10 @@ def load_judge(
     )
     if settings.startup_check:
         vllm = endpoint if endpoint and endpoint.is_vllm else None
+        # A host may charge, so it is not asked twice. Another under the same name is.
+        at_this_url = replace(judge, fingerprint=digest([judge.fingerprint, settings.url]))
         with gaps.collected():  # No result depends on these.
-            # A host that charges is not asked twice.
-            _try_known_cases(judge if endpoint and not vllm else back_end, vllm)
+            _try_known_cases(at_this_url if endpoint and not vllm else back_end, vllm)
     return judge
 
 

@@ -10,7 +10,7 @@ from autorule.rules.calculator.claims import claims, sentences
 from autorule.rules.calculator.verifying import mistake
 
 MAX_SECONDS = 3  # Of this thread's own work, so that a busy machine changes no verdict.
-MAX_SENTENCE_CHARACTERS = 20_000
+MAX_SENTENCE_CHARACTERS = 50_000
 
 
 def mistakes(reply: str) -> list[str]:
