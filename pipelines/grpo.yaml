@@ -6,11 +6,11 @@ format: 1
 data:
   source: ultrafeedback
 
-# What keeps a policy from gaming the rules. docs/experiments.md has the evidence.
+# Against gaming. docs/experiments.md has the evidence.
 reward:
-  credit_truncated: false
-  relative_length: 1
   favour_unmet: true
+  relative_length: 1
+  free_length: 1  # In a long run, replies would shrink until they stopped answering.
 
 # Enough to see each stage work on real data. It is far too little to make a useful model.
 on_cpu:
@@ -48,6 +48,7 @@ on_cpu:
 # Apache-licensed models with no gate, sized for one 80 GB GPU with the judge in the same process.
 # These settings have not been run on a GPU.
 on_gpu:
+  reward: {credit_truncated: false}  # On a CPU, nearly every reply reaches the short limit.
   policy:
     model: Qwen/Qwen3-4B-Instruct-2507
   evaluator:

@@ -46,7 +46,6 @@ rm:
 # Some fifty pairs prove little, so only rules that are clearly useless are dropped.
 select:
   strict: false
-  significance: 0.001  # A threshold moves only on strong evidence.
   max_correlation: 0.5  # A small teacher says one thing in two ways, which would count it twice.
 audit:
   probe_prompts: 0
@@ -56,16 +55,15 @@ reward:
   floor: 0.3
   # Without these two, it piles on phrases until it is cut.
   credit_truncated: false
-  relative_length: 1.5
+  relative_length: 1
   favour_unmet: true  # Or one courtesy crowds out the other.
-  probabilities: true  # Fewer replies tie.
+  probabilities: true  # Thresholds fitted on so few pairs are noisy.
 
 grpo:
   batch_size: 32
-  rollouts: continuous
   lora: {rank: 8, alpha: 16, last_layers: 10}
   trainer:
-    max_steps: 48
+    max_steps: 40
     per_device_train_batch_size: 16
     num_generations: 8
     max_completion_length: 36

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from autorule import Rule
 from autorule.core.chat import Response
 from autorule.judge import Verdicts
-from autorule.reward.formula import Coefficients, Rollouts, reward
+from autorule.reward.formula import Coefficients, Lengths, Rollouts, reward
 
 REPLIES = 6
 SHARES = st.floats(0, 1)
@@ -51,8 +51,10 @@ def verdicts(draw, kinds, cells):
     )
 
 
-def rollouts(tokens, prompts="aaabbb", limit=5000):
-    return Rollouts.of([Response((user(each),), "") for each in prompts], tokens, limit)
+def rollouts(tokens, prompts="aaabbb", limit=5000, free=0):
+    return Rollouts.of(
+        [Response((user(each),), "") for each in prompts], tokens, Lengths(free, limit)
+    )
 
 
 KINDS = st.lists(st.sampled_from(["reward", "penalty", "veto"]), max_size=5)
@@ -97,17 +99,22 @@ def test_rules_without_the_new_keys_score_exactly_as_released(found, raw, tokens
     np.testing.assert_array_equal(scores.reward, total)
 
 
-def rewards(cells, tokens, raw=None, **settings):
+def rewards(cells, tokens, raw=None, free=0, **settings):
     rules = [Rule(id="good", text="Good."), Rule(id="bad", text="Bad.", kind="penalty", weight=0.5)]
     plain = {"alpha": 1, "beta": 0, "max_missing": 0, "mean": 0, "std": 1, "floor": None}
     coefficients = Coefficients(**plain | settings, free_tokens=None)
     found = Verdicts(rules, cells, [False] * REPLIES)
-    return reward(found, raw, rollouts(tokens, limit=100), coefficients).reward.tolist()
+    return reward(found, raw, rollouts(tokens, limit=100, free=free), coefficients).reward.tolist()
 
 
 def test_length_counts_against_replies_to_the_same_prompt():
     found = rewards([[1, 0]] * 5 + [[0, 0]], [1, 2, 3, 40, 40, 10], relative_length=1)
     assert found == pytest.approx([4 / 3, 1, 4 / 5, 6 / 7, 6 / 7, 0])
+
+
+def test_nothing_is_gained_below_the_free_length():
+    found = rewards([[1, 0]] * 6, [1, 5, 10, 1, 10, 40], free=10, relative_length=1)
+    assert found == pytest.approx([1, 1, 1, 4 / 3, 4 / 3, 2 / 3])
 
 
 def test_the_rule_that_a_rollout_meets_least_counts_most():

@@ -243,15 +243,10 @@ def test_a_run_keeps_the_reward_of_the_edition_that_it_began_under(autorule, cha
         assert load_config(f"{name}.yaml", {"out": out}).reward.favour_unmet == (out == "new")
 
 
-@pytest.mark.parametrize("lora", [None, LORA])
-def test_continuous_rollouts_train_as_the_stock_ones_do(train, serve, lora):
-    greedy = sets(grpo__trainer__min_p=1.0, grpo__lora=lora, judge__url=serve(likes_e).url)
-    steps = {}
-    for how in ("transformers", "continuous"):
-        assert (
-            "not continuous"
-            not in train(*RULES_ALONE, *greedy, *sets(grpo__rollouts=how), out=how).err
-        )
-        keys = ("completions/mean_length", "reward", "entropy", "num_tokens")
-        steps[how] = [row[key] for row in read_rows(f"{how}/grpo/metrics.jsonl") for key in keys]
-    assert steps["continuous"] == pytest.approx(steps["transformers"])
+def test_free_length_is_a_multiple_of_the_chosen_replies(train, monkeypatch):
+    seen = []
+    monkeypatch.setattr("autorule.reward.formula._brevity", lambda r, _: seen.append(r) or 1)
+    pairs = [{"prompt": f"Q{n}", "chosen": "a a a", "rejected": "b"} for n in range(20)]
+    flags = sets(reward={"relative_length": 1, "free_length": 2}, grpo__trainer__max_steps=1)
+    train(*RULES_ALONE, "--dataset", write_rows("pairs.jsonl", pairs), *flags)
+    assert seen[0].lengths.free == 2 * len(tiny.chat_tokenizer().tokenize("a a a"))

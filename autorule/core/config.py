@@ -251,6 +251,11 @@ class RewardConfig(Schema):
     credit_truncated: bool = True
     favour_unmet: bool = False
     relative_length: Annotated[float, Field(ge=0)] = 0
+    free_length: Annotated[float, Field(ge=0)] = 0
+
+    def outside_training(self) -> dict[str, Any]:
+        """What can change a reply's reward where it is not part of a rollout."""
+        return self.changed("credit_truncated", "favour_unmet", "relative_length", "free_length")
 
 
 class LoraConfig(Schema):
@@ -308,7 +313,7 @@ class MonitorConfig(Schema):
 
 class GrpoConfig(TrainingConfig):
     max_prompt_tokens: PositiveInt = 1024
-    rollouts: Literal["transformers", "continuous", "colocate", "server"] = "transformers"
+    rollouts: Literal["transformers", "colocate", "server"] = "transformers"
     rollout_url: BaseUrl = "http://127.0.0.1:8000/v1"
     length_penalty: PositiveInt | None = None
     outage_seconds: Annotated[float, Field(ge=0)] = 600

@@ -22,11 +22,11 @@ _PLAIN_ATTENTION = {
 
 def supports_branches(model: Any) -> bool:
     config = model.config
-    return has_plain_attention(config) and config._attn_implementation in ("sdpa", "eager")
-
-
-def has_plain_attention(config: Any) -> bool:
-    return config.model_type in _PLAIN_ATTENTION and not getattr(config, "sliding_window", None)
+    return (
+        config.model_type in _PLAIN_ATTENTION
+        and not getattr(config, "sliding_window", None)
+        and config._attn_implementation in ("sdpa", "eager")
+    )
 
 
 def cache_argument(model: Any) -> str:

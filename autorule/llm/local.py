@@ -74,7 +74,7 @@ class LocalModel:
         def choose(index: int, output: list[int], logits: torch.Tensor) -> tuple[int, bool]:
             on_token()
             if (token := self._forced(prompts[index], output, sampling)) is None:
-                token = sample(logits, sampling.temperature)
+                token = _sample(logits, sampling.temperature)
             room = min(sampling.max_tokens, self._context - len(prompts[index]))
             return token, token in self._stop_ids or len(output) + 1 >= room
 
@@ -140,10 +140,9 @@ class LocalModel:
         return Generation(text, reasoning, end is None, tokens=(len(prompt), len(output[:end])))
 
 
-def sample(logits: torch.Tensor, temperature: float, min_p: float | None = None) -> int:
+def _sample(logits: torch.Tensor, temperature: float) -> int:
     if temperature == 0:
         return int(logits.argmax())
     # By the inverse of the distribution: `multinomial` draws a number for every token there is.
-    shares = (logits / temperature).softmax(-1)
-    cumulative = (shares * (shares >= min_p * shares.max()) if min_p else shares).cumsum(-1)
+    cumulative = (logits / temperature).softmax(-1).cumsum(-1)
     return int(torch.searchsorted(cumulative, (1 - torch.rand(())) * cumulative[-1]))

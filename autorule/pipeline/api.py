@@ -19,7 +19,7 @@ from autorule.pipeline import jobs
 from autorule.pipeline.settings import SHORTHANDS, load_config
 from autorule.pipeline.stages import TABLE
 from autorule.reward import RuleReward
-from autorule.reward.formula import Rollouts
+from autorule.reward.formula import Lengths, Rollouts
 from autorule.reward.reward import DeadBatches, to_responses, to_rollouts
 from autorule.rules import Rule, RuleSet, ruleset
 
@@ -106,7 +106,7 @@ class Reward(RuleReward):
         """One combined function: TRL counts a `None` beside a second reward as 0."""
         responses, readable = to_rollouts(prompts, completions, self._checklists(columns))
         tokens = None if completion_ids is None else [*map(len, completion_ids)]
-        rollouts = Rollouts.of(responses, tokens, limit=None) if tokens else None
+        rollouts = Rollouts.of(responses, tokens, Lengths()) if tokens else None
         scores = self.combine(*self.observe(responses), rollouts)
         if dead := self._dead_batches.record(self.as_scored(responses), scores):
             raise AutoRuleError(

@@ -54,7 +54,7 @@ SHORTHANDS = {
 _HELD_OUT = ("select", "test")
 _SOURCES = ("data.source", "eval.source")
 _TRAINING_DEFAULTS = "grpo.yaml"
-_TRAINING_SECTIONS = ("policy", "reward_model", "evaluator", "sft", "rm", "grpo", "eval")
+_TRAINING_SECTIONS = ("policy", "reward_model", "evaluator", "sft", "rm", "reward", "grpo", "eval")
 _PATH_KEYS = [
     ("rules",), ("data", "source"), ("data", "filter_tokenizer"), ("rm", "base"),
     ("extract", "embedder"), ("eval", "source"), ("eval", "difficulty"),

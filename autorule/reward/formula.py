@@ -30,19 +30,26 @@ class Coefficients:
     favour_unmet: bool = False
 
 
+class Lengths(NamedTuple):
+    """In the policy's tokens."""
+
+    free: float = 0  # Nothing is gained by being shorter than this.
+    limit: int | None = None  # A reply that reaches it is truncated.
+
+
 class Rollouts(NamedTuple):
     """What only a trainer knows of each reply."""
 
     tokens: np.ndarray
     groups: np.ndarray  # Equal for replies to one prompt.
-    truncated: np.ndarray
+    lengths: Lengths
 
     @classmethod
     def of(
-        cls, responses: Sequence[Response], tokens: Sequence[int], limit: int | None
+        cls, responses: Sequence[Response], tokens: Sequence[int], lengths: Lengths
     ) -> "Rollouts":
         _, groups = np.unique([digest(each.prompt) for each in responses], return_inverse=True)
-        return cls(np.array(tokens), groups, np.array(tokens) >= (limit or np.inf))
+        return cls(np.array(tokens), groups, lengths)
 
 
 def reward(
@@ -74,7 +81,7 @@ def reward(
     if above_floor is not None:
         credit = credit * above_floor
     if rollouts and not c.credit_truncated:
-        credit = credit * ~rollouts.truncated
+        credit = credit * (rollouts.tokens < (rollouts.lengths.limit or np.inf))
     if rollouts and c.relative_length:
         credit = credit * _brevity(rollouts, c.relative_length)
     total = (0 if standard is None else standard) + c.alpha * (credit - penalties) + c.beta
@@ -111,7 +118,7 @@ def _favouring_unmet(verdicts: Verdicts, c: Coefficients) -> Verdicts:
 
 def _brevity(rollouts: Rollouts, strength: float) -> np.ndarray:
     """1 at the group's mean length. As a factor, it gives nothing for a short and useless reply."""
-    tokens, groups = np.maximum(rollouts.tokens, 1), rollouts.groups
+    tokens, groups = np.maximum(rollouts.tokens, max(1, rollouts.lengths.free)), rollouts.groups
     usual = (np.bincount(groups, tokens) / np.bincount(groups))[groups]
     return (1 + strength) / (1 + strength * tokens / usual)
 

@@ -199,7 +199,7 @@ def reward_model_settings(config: Config) -> dict[str, Any]:
 def reward_recipe(config: Config, rules: RuleSet | None = None) -> Recipe:
     """All that decides a response's reward. Loads no weights."""
     rules = rules or named_rules(config)
-    settings: dict[str, Any] = {"reward": config.reward.changed()}
+    settings: dict[str, Any] = {"reward": config.reward.outside_training()}
     models = {}
     if any(rule.is_fault or rule.when for rule in rules.rules):
         settings["framing"] = {

@@ -23,16 +23,15 @@ from autorule.data.pairs import Prompt
 from autorule.judge import judge_identity, judge_settings, load_judge
 from autorule.judge.loading import expected_tokens
 from autorule.reward import RuleReward, reward_model_source, reward_recipe
+from autorule.reward.formula import Lengths
 from autorule.rules import RuleSet
-from autorule.training import arguments, rollouts, validation
+from autorule.training import arguments, validation
 from autorule.training.checkpoints import Checkpoints
 from autorule.training.hacking import Watcher
 from autorule.training.loop import Work, fit
 from autorule.training.recheck import Recheck
 from autorule.training.reward import TrainingReward
 from autorule.training.sft import install_template
-
-_BY_VLLM = ("colocate", "server")
 
 
 class Grpo:
@@ -42,7 +41,7 @@ class Grpo:
         self._policy().config()
         if settings.monitor.every and not splits.select:
             raise UsageError("grpo.monitor needs select prompts. Raise data.select_share.")
-        if settings.rollouts in _BY_VLLM and not (processes or find_spec("vllm")):
+        if settings.rollouts != "transformers" and not (processes or find_spec("vllm")):
             raise UsageError(
                 f"grpo.rollouts is {settings.rollouts}, which needs vLLM. Install AutoRule's "
                 "`vllm` extra, or use --set grpo.rollouts=transformers."
@@ -59,7 +58,10 @@ class Grpo:
 
     def recipe(self) -> Recipe:
         config = self._config
-        settings = {"grpo": arguments.outcome_settings(config.grpo)}
+        settings = {
+            "grpo": arguments.outcome_settings(config.grpo),
+            "reward": config.reward.changed(),
+        }
         models = {"policy": self._policy().identity}
         if second := self._second_judge():
             settings["second_judge"] = judge_settings(second)
@@ -122,7 +124,7 @@ class Grpo:
                 checkpoints,
                 sampler,
                 ChatEncoder(tokenizer),
-                self._arguments.max_completion_length,
+                Lengths(self._free_tokens(tokenizer), self._arguments.max_completion_length),
                 recheck,
             ),
             args=self._arguments,
@@ -131,7 +133,6 @@ class Grpo:
             processing_class=tokenizer,
             peft_config=arguments.lora_config(config.grpo, "CAUSAL_LM", policy.config()),
             callbacks=[Watcher(reward, self._run.warnings), *([sampler] if sampler else [])],
-            **rollouts.trainer_options(config.grpo, policy.config(), self._arguments),
         )
         fit(trainer, self._folder, "reward/rule_mean", policy.causal_model, checkpoints)
 
@@ -150,6 +151,15 @@ class Grpo:
 
     def _policy(self) -> Pretrained:
         return Pretrained.named(self._run.starting_policy(self._config), "policy")
+
+    def _free_tokens(self, tokenizer: Any) -> float:
+        if not (share := self._config.reward.free_length):
+            return 0
+        if not (pairs := self._splits.train.first(1000).pairs):
+            logger.warning("reward.free_length has no effect without chosen replies.")
+            return 0
+        encoder = ChatEncoder(tokenizer)
+        return share * float(np.mean([len(encoder.tokens(p.chosen_response.text)) for p in pairs]))
 
     def _recheck(self, reward: RuleReward, checkpoints: Checkpoints) -> Recheck | None:
         config = self._config
@@ -221,7 +231,7 @@ class Grpo:
 def _rollout_settings(config: Config) -> dict[str, Any]:
     # Ranks that have finished judging wait for the others inside a collective call.
     settings: dict[str, Any] = {"ddp_timeout": int(1800 + 4 * config.judge.total_seconds)}
-    if (mode := config.grpo.rollouts) in _BY_VLLM:
+    if (mode := config.grpo.rollouts) != "transformers":
         settings |= {"use_vllm": True, "vllm_mode": mode}
     if mode == "server":
         settings["vllm_server_base_url"] = config.grpo.rollout_url.removesuffix("/v1")

@@ -15,7 +15,7 @@ from autorule.core.errors import AutoRuleError
 from autorule.core.logs import logger
 from autorule.judge import Verdicts
 from autorule.reward import RuleReward, Scores
-from autorule.reward.formula import Rollouts
+from autorule.reward.formula import Lengths, Rollouts
 from autorule.reward.reward import DeadBatches, to_rollouts
 from autorule.rules import Rule
 from autorule.rules.checks import Check
@@ -57,10 +57,10 @@ class TrainingReward:
         checkpoints: Checkpoints,
         sampler: Sampler | None,
         encoder: ChatEncoder,
-        limit: int | None,
+        lengths: Lengths,
         recheck: Recheck | None = None,
     ) -> None:
-        self._encoder, self._limit, self._recheck = encoder, limit, recheck
+        self._encoder, self._lengths, self._recheck = encoder, lengths, recheck
         self.__name__ = reward.__name__
         self._reward, self._outage_seconds = reward, outage_seconds
         self._checkpoints, self._sampler = checkpoints, sampler
@@ -155,7 +155,9 @@ class TrainingReward:
         verdicts, raw = zip(*(each.observed for each in slices if each.observed), strict=True)
         stacked = Verdicts.stacked(self._reward.rules.rules, verdicts)
         responses = [response for each in slices for response in each.responses]
-        rollouts = Rollouts.of(responses, [n for each in slices for n in each.tokens], self._limit)
+        rollouts = Rollouts.of(
+            responses, [n for each in slices for n in each.tokens], self._lengths
+        )
         return self._reward.combine(
             stacked, None if raw[0] is None else np.concatenate(raw), rollouts
         )
