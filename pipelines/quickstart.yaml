@@ -3,11 +3,11 @@ format: 1
 
 intro: |
   The quickstart finds the preferences hidden in 320 model-written help-desk pairs, and trains a
-  small policy to follow them. On two cores with native bf16 it takes about 19 minutes and 5 GB of
-  memory; without, about 30 minutes and 11 GB.
-  The first run downloads 5.4 GB: the teacher SmolLM2-1.7B-Instruct (3.4 GB), the judge
-  bart-large-mnli (1.6 GB), the policy SmolLM2-135M-Instruct (0.3 GB) and the reward model's base
-  ms-marco-MiniLM-L6-v2 (0.1 GB). Stop it at any time; the same command continues.
+  small policy to follow them. On two cores it takes about 17 minutes and 11 GB of memory, and
+  less of both with native bf16.
+  The first run downloads 4.1 GB: the teacher SmolLM2-1.7B-Instruct (3.4 GB), the judge
+  nli-deberta-v3-xsmall (0.3 GB), the policy SmolLM2-135M-Instruct (0.3 GB) and the reward model's
+  base ms-marco-MiniLM-L6-v2 (0.1 GB). Stop it at any time; the same command continues.
 
 data:
   source: helpdesk
