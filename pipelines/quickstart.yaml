@@ -3,7 +3,7 @@ format: 1
 
 intro: |
   The quickstart finds the preferences hidden in 320 model-written help-desk pairs, and trains a
-  small policy to follow them. On two cores it takes about 17 minutes and 11 GB of memory, and
+  small policy to follow them. On two cores it takes about 15 minutes and 11 GB of memory, and
   less of both with native bf16.
   The first run downloads 4.1 GB: the teacher SmolLM2-1.7B-Instruct (3.4 GB), the judge
   nli-deberta-v3-xsmall (0.3 GB), the policy SmolLM2-135M-Instruct (0.3 GB) and the reward model's
@@ -63,7 +63,7 @@ grpo:
   batch_size: 32
   lora: {rank: 8, alpha: 16, last_layers: 10}
   trainer:
-    max_steps: 40
+    max_steps: 33  # Soon after this, it may shorten replies by dropping the answer.
     per_device_train_batch_size: 16
     num_generations: 8
     max_completion_length: 36
