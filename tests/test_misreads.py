@@ -209,6 +209,7 @@ def test_a_workbooks_cells_are_read_as_they_are_shown(pairs):
     ("encoding", "text", "is_guessed"),
     [
         ("gbk", "今天天气很好", True), ("cp932", "こんにちは", True),
+        ("cp1252", "It is 5 à 3 now", True), ("cp1252", "½ × ¼", True),  # noqa: RUF001
         ("cp1251", "Добрый день", True),
         ("cp1252", "Größe: 5 €", True), ("cp1250", "Żółty łoś", False), ("euc-kr", "안녕", False),
     ],

@@ -75,7 +75,9 @@ def _detected(data: bytes, name: str) -> str:
         return "utf-8"
     import chardet
 
-    found = chardet.detect(data, max_bytes=len(data), include_encodings=_LIKELY)["encoding"]
+    # A lone à is also a Russian word, but Russian has longer ones too.
+    likely = [each for each in _LIKELY if each != "cp1251" or re.search(rb"[\xc0-\xff]{2}", data)]
+    found = chardet.detect(data, max_bytes=len(data), include_encodings=likely)["encoding"]
     if found and not found.lower().startswith("utf"):
         logger.info(f"{name} is not UTF-8, so it is read as {found}. --encoding names another.")
     return found or "utf-8"
