@@ -80,6 +80,10 @@ class StageFolder:
         return self._marker.exists()
 
     @property
+    def has_work(self) -> bool:
+        return self.finished or self.last_checkpoint is not None
+
+    @property
     def gaps(self) -> int:
         """The calls that an outage left unanswered. The stage has a result, but runs again."""
         return self.record().get("incomplete", 0) if self.finished else 0
@@ -187,7 +191,7 @@ class Run:
 
     @property
     def has_work(self) -> bool:
-        return any(each.finished or each.last_checkpoint for each in map(self.stage, STAGES))
+        return any(each.has_work for each in map(self.stage, STAGES))
 
     def stage(self, name: str) -> StageFolder:
         return StageFolder(self.path / name)

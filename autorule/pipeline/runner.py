@@ -84,17 +84,12 @@ class Runner:
     def _require_whole_rules(self, untried: Collection[str]) -> None:
         """Training cannot be mended afterwards. Gaps that outlast a rerun must not block it."""
         for name in _MAKE_THE_REWARD:
-            if self.run.stage(name).gaps and not self._is_training_begun:
+            if self.run.stage(name).gaps and not self.run.stage("grpo").has_work:
                 if name in untried:
                     raise AutoRuleError(
                         f"GRPO has not begun, since {name} is incomplete. Run the command again."
                     )
                 logger.warning(f"{name} is still incomplete, and GRPO trains on what it has.")
-
-    @property
-    def _is_training_begun(self) -> bool:
-        grpo = self.run.stage("grpo")
-        return bool(grpo.finished or grpo.last_checkpoint)
 
     def _is_needed(self, name: str, folder: StageFolder, recipe: Recipe, config: Config) -> bool:
         grpo = self.run.stage("grpo")
@@ -113,7 +108,7 @@ class Runner:
                 "To resume with the new reward, pass --accept-changes."
             )
         is_needed = folder.needs_running(recipe, accept_changes=self.accept_changes)
-        is_settled = name in _MAKE_THE_REWARD and folder.gaps and self._is_training_begun
+        is_settled = name in _MAKE_THE_REWARD and folder.gaps and grpo.has_work
         return is_needed and not is_settled
 
 

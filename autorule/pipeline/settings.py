@@ -182,7 +182,7 @@ def _rules_for(stage: str, run: Run, brought: str | None) -> Path | str | None:
         return brought
     if stage == "select":
         return brought or (run.extracted_rules if run.stage("extract").finished else None)
-    if stage != "audit" and (grpo.finished or grpo.last_checkpoint):
+    if stage != "audit" and grpo.has_work:
         return run.pinned_rules  # A newer version must not change a run that is under way.
     if brought and not (select.finished and _is_selected_from(run, brought)):
         return brought
