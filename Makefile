@@ -7,7 +7,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
 
-.PHONY: install run test test-vllm test-trainers lint
+.PHONY: install run test test-distributed test-vllm test-trainers lint
 
 install: .venv/installed
 
@@ -20,6 +20,9 @@ test: install
 
 test-vllm: install .venv-vllm/installed
 	$(BIN)/pytest -m vllm -s
+
+test-distributed: .venv-vllm/with-autorule
+	.venv-vllm/bin/pytest -m distributed -s tests/distributed
 
 test-trainers: install
 	tests/other_trainers/install.sh .venv/other-trainers
@@ -48,4 +51,8 @@ lint: install
 
 .venv-vllm/installed: tests/real_vllm/install.sh
 	tests/real_vllm/install.sh .venv-vllm
+	touch $@
+
+.venv-vllm/with-autorule: .venv-vllm/installed tests/distributed/install.sh pyproject.toml constraints.txt
+	tests/distributed/install.sh .venv-vllm
 	touch $@

@@ -17,6 +17,8 @@ judge:
   concurrency: 64
 policy:
   model: meta-llama/Meta-Llama-3-8B
+reward_model:
+  offload: true  # Beside the policy and its reference, it would fill an 80 GB GPU.
 
 extract:
   pairs: 256

@@ -99,9 +99,7 @@ def test_shipped_configs_pass_trls_own_checks(name, device, monkeypatch):
         config = Config.load(name, {"device": "cpu"})
     assert ("Qwen" in config.policy.model) == (name == "grpo.yaml" and device == "cuda")
     for stage, kind in {"sft": SFTConfig, "rm": RewardConfig, "grpo": GRPOConfig}.items():
-        built = trainer_arguments(
-            kind, getattr(config, stage), Run("run").stage(stage), config.hardware(), 0
-        )
+        built = trainer_arguments(kind, config, Run("run").stage(stage))
         if getattr(getattr(config, stage), "enabled", True):
             assert built.learning_rate == getattr(config, stage).trainer["learning_rate"]
 
@@ -121,10 +119,7 @@ def test_a_cpu_gets_bf16_only_with_the_instructions(monkeypatch, native, dtype):
     monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: native)
     config = Config(device="cpu")
     assert config.hardware().dtype == dtype
-    assert (
-        trainer_arguments(SFTConfig, config.sft, Run("run").stage("sft"), config.hardware(), 0).bf16
-        is native
-    )
+    assert trainer_arguments(SFTConfig, config, Run("run").stage("sft")).bf16 is native
 
 
 @pytest.mark.parametrize(("launcher", "visible"), [({}, "2"), ({"WORLD_SIZE": "2"}, "2,3")])

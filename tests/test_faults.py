@@ -94,6 +94,14 @@ def test_sigterm_saves(train, serve, healthy):
     assert same_weights("run/grpo/model", "unbroken/grpo/model")
 
 
+def test_a_stop_file_saves(train, serve, healthy):
+    stop = Path("run/STOP").absolute()
+    asking = serve(after_step(2, lambda body: stop.touch() or likes_e(body)))
+    assert "STOP.\nStep 3 is saved" in train("--judge-url", asking.url, *SETTINGS, expect=1).err
+    train(*healthy)
+    assert same_weights("run/grpo/model", "unbroken/grpo/model")
+
+
 # Dies just as the trainer has written the last of its own files for step 4.
 KILLED_WHILE_SAVING = """
 import os, signal, transformers

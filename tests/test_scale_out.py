@@ -1,17 +1,11 @@
 """Real ranks on loopback, the cluster scripts, and what is checked before a job is queued."""
 
-import os
-import signal
-import subprocess
 import sys
-from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
-import yaml
 from conftest import (
     BARE_JUDGE_FLAGS,
     REPOSITORY,
@@ -21,32 +15,12 @@ from conftest import (
     read_rows,
     sets,
 )
+from launches import LAUNCHERS, accelerate, assert_trained, free_ports, launch, served
 from servers import Http, drop, likes_e, trickle
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 
-TESTS = REPOSITORY / "tests"
-DDP = str(REPOSITORY / "pipelines/accelerate/ddp.yaml")
-
-
-def launch(command, **variables):
-    """Runs to the end, and leaves no process behind."""
-    environment = os.environ | {
-        "PATH": f"{TESTS / 'stand_ins'}:{Path(sys.executable).parent}:{os.environ['PATH']}",
-        "PYTHONPATH": f"{TESTS / 'stand_ins'}:{TESTS}",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_PYTHON": "python-with-vllm",
-        **{name: str(value) for name, value in variables.items()},
-    }
-    with Path("launch.log").open("w") as log:
-        process = subprocess.Popen(
-            command, env=environment, stdout=log, stderr=log, start_new_session=True
-        )
-    try:
-        return process.wait(600), Path("launch.log").read_text()
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGTERM)
+DDP = str(LAUNCHERS / "ddp.yaml")
 
 
 def assert_two_ranks_agree():
@@ -56,19 +30,12 @@ def assert_two_ranks_agree():
     return first["weights"]
 
 
-def free_ports(count):
-    """The first of some free ports in a row."""
-    while True:
-        port, used = free_port(), {each.laddr.port for each in psutil.net_connections()}
-        if not used & set(range(port, port + count)):
-            return port
-
-
 def test_the_node_script_trains_two_processes(tiny_config, rules_file, cross_encoder):
     judge, rollouts = free_ports(2), free_port()
     script = ["bash", REPOSITORY / "pipelines/cluster/node.sh", "--rules", rules_file]
     settings = sets(
         grpo__rollouts="transformers",
+        grpo__max_prompt_tokens=100,
         sft__lora={"rank": 2},
         grpo__monitor={"every": 2, "prompts": 3},
         distill={"enabled": True, "base": cross_encoder, "samples": 24, "epochs": 0},
@@ -89,15 +56,9 @@ def test_the_node_script_trains_two_processes(tiny_config, rules_file, cross_enc
     started = [read_json(f"vllm-{port}.json") for port in (judge, judge + 1, rollouts)]
     assert [each["CUDA_VISIBLE_DEVICES"] for each in started] == ["6", "7", "4,5"]
     model = f"--model={Path('run/sft/model').absolute()}"
-    assert {model, "--tensor-parallel-size=2"} <= set(started[2]["arguments"])
-
-
-def served(config):
-    """The tiny config, with a chat model for `serve judge` to name."""
-    values = yaml.safe_load(Path(config).read_text())
-    values["judge"] = values["policy"]
-    Path(config).write_text(yaml.safe_dump(values))
-    return config
+    assert {model, "--tensor-parallel-size=2", "--max-model-len=108"} <= set(
+        started[2]["arguments"]
+    )
 
 
 def test_the_slurm_script_trains_on_two_nodes(tiny_config, rules_file):
@@ -172,66 +133,45 @@ def test_faults_on_some_ranks_stop_all_together(tiny_config, rules_file, serve, 
     assert_two_ranks_agree()
 
 
-def test_a_dry_run_loads_no_weights_and_predicts_the_real_run(train, serve, monkeypatch):
-    epochs = {"max_steps": -1, "num_train_epochs": 1, "per_device_train_batch_size": 12}
-    flags = sets(
-        data__test_share=0.45, data__select_share=0.45, data__max_test=500, data__max_select=500,
-        sft={"trainer": epochs, "batch_size": 16}, rm__trainer=epochs,
-        grpo={"trainer": epochs | {"steps_per_generation": 2}, "max_prompt_tokens": 27},
-    )  # fmt: skip
-    flags += ["--judge-url", serve(likes_e).url]
-    with monkeypatch.context() as patch:
-        patch.setattr("transformers.PreTrainedModel.from_pretrained", None)
-        plan = train(*flags, "--dry-run").out
-    assert not Path("run").exists()
-
-    train(*flags)
-    rows = {name: numbers for name, *numbers in map(str.split, plan.splitlines()[2:5])}
-    for stage, (steps, *_) in rows.items():
-        assert int(steps) == len(read_rows(f"run/{stage}/metrics.jsonl"))
-    counts = read_json("run/grpo/stage.json")["counts"]
-    assert rows["grpo"][1:3] == [str(counts["prompts"]), str(counts["dropped"])]
-    assert f"GRPO judges {counts['responses']} replies" in plan
+def test_fsdp_trains_every_stage_with_accelerates_own_defaults(
+    tiny_config, rules_file, serve, chat_model, cross_encoder
+):
+    """Only the first rank reads weights, checkpoints are sharded, and the stages differ in kind."""
+    defaults = [
+        "--fsdp_cpu_ram_efficient_loading=true",
+        "--fsdp_state_dict_type=SHARDED_STATE_DICT",
+    ]
+    command = ["train", "--config", tiny_config, "--rules", rules_file, "--out=run"]
+    command += ["--judge-url", serve(likes_e).url]
+    code, log = launch([*accelerate("fsdp.yaml", *defaults), *command], STAND_INS="shard_on_cpu")
+    assert code == 0, log
+    assert_trained("run", chat_model, cross_encoder)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ([*sets(sft__batch_size=16), "--processes=3"], "not divisible among 3 processes. Try 18"),
-        ([*sets(grpo__trainer__num_generations=8), "--processes=3"], "divisible"),
-        (sets(sft={"batch_size": 8, "trainer": {"gradient_accumulation_steps": 2}}), "only one"),
-        (["--rules=nope.yaml"], "No rule file"),
-    ],
-)
-def test_a_dry_run_finds_mistakes(train, arguments, message):
-    assert message in train("--dry-run", *arguments, expect=2).err
+def test_a_script_ends_when_a_replica_dies_while_starting(tiny_config):
+    judge = free_ports(2)
+    script = ["bash", REPOSITORY / "pipelines/cluster/node.sh"]
+    code, log = launch(script, CONFIG=served(tiny_config), JUDGE_PORT=judge, DYING_PORT=judge + 1)
+    assert code == 1
+    assert f"The replica at http://127.0.0.1:{judge + 1}/v1 stopped with status 3" in log
 
 
-def test_a_dry_run_checks_the_judge(train, serve, cross_encoder):
-    assert "no entailment label" in train("--dry-run", "--judge", cross_encoder, expect=2).err
-    assert (
-        "gave no verdict"
-        in train("--dry-run", "--judge-url", serve(lambda _: Http(400)).url, expect=1).err
-    )
-
-
-def test_rollouts_through_vllm_are_a_config_choice(train, monkeypatch):
-    assert "needs vLLM" in train(*sets(grpo__rollouts="colocate"), expect=2).err
-
-    built = []
+def test_rollouts_through_vllm_are_a_config_choice(train, serve, monkeypatch):
+    built, url = [], serve(likes_e).url
 
     def stop(args, **_):
         built.append(args)
         raise SystemExit(3)
 
-    monkeypatch.setattr("autorule.training.grpo.find_spec", bool)
+    monkeypatch.setattr("autorule.training.rollouts.find_spec", bool)
     monkeypatch.setattr("autorule.training.grpo.GRPOTrainer", stop)
     for mode in ("transformers", "colocate", "server"):
-        flags = sets(grpo__rollouts=mode, grpo__rollout_url="http://127.0.0.1:1/v1")
+        flags = sets(grpo={"rollouts": mode, "rollout_url": url, "max_prompt_tokens": 100})
         train(*RULES_ALONE, *flags, out=mode, expect=3)
     assert [args.use_vllm for args in built] == [False, True, True]
     assert [args.vllm_mode for args in built[1:]] == ["colocate", "server"]
-    assert [args.vllm_server_base_url for args in built] == [None, None, "http://127.0.0.1:1"]
+    assert [args.vllm_server_base_url for args in built] == [None, None, url.removesuffix("/v1")]
+    assert built[1].vllm_max_model_length == 108
 
 
 def test_prefetch_downloads_what_a_gpu_node_will_need(autorule, monkeypatch):

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from autorule.core.logs import printable
+from autorule.core.shapes import gibibytes
 from autorule.core.stats import Estimate
 from autorule.rules import Rule, RuleSet
 
@@ -70,15 +71,25 @@ def print_extraction(steps: Sequence[Any]) -> None:
     )
 
 
-def print_training(plan: dict[str, Any], processes: int) -> None:
-    columns = ("steps", "rows", "dropped", "cut")
+def print_training(forecast: Any) -> None:
+    columns, work = ("steps", "rows", "dropped", "cut"), forecast.work
     rows = [
-        [name, *(f"{getattr(each, key) or 0:,}" for key in columns)] for name, each in plan.items()
+        [name, *(f"{getattr(each, key) or 0:,}" for key in columns)] for name, each in work.items()
     ]
     print_table(["Stage", *(key.capitalize() for key in columns)], rows)
-    if grpo := plan.get("grpo"):
+    if grpo := work.get("grpo"):
         print(
             f"\nGRPO judges {grpo.responses:,} replies: about {grpo.judge_tokens:,} judge "
             "tokens, if every reply reaches its length limit."
         )
-    print(f"The settings fit {processes} process{'es' * (processes > 1)}. Nothing was trained.")
+    launcher, hardware, capacity = forecast.target
+    if peaks := forecast.memory:
+        of = f", of {gibibytes(capacity)}" if capacity else ""
+        print(f"\nEstimated peak for each process, on {hardware}{of}:")
+        roles = dict.fromkeys(role for parts in peaks.values() for role in parts)
+        sizes = {role: [parts[role] for parts in peaks.values()] for role in roles}
+        sizes["All"] = [parts.total() for parts in peaks.values()]
+        print_table(["", *peaks], [[role, *map(gibibytes, row)] for role, row in sizes.items()])
+        print(f"\nModels and checkpoints will take about {gibibytes(forecast.disk_bytes)} of disk.")
+    if not forecast.problems:
+        print(f"The settings fit {launcher}. Nothing was trained.")

@@ -38,6 +38,10 @@ RewardModel = Annotated[str | None, flag("MODEL", "A ready reward model, used as
 Rules = Annotated[str | None, flag("FILE", "A rule file, or a name from `autorule rules list`.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print all of it as JSON.")]
 Input = Annotated[str, flag("FILE", "JSONL rows of prompt and response.", "--input")]
+GpuMemory = Annotated[
+    float | None,
+    typer.Option(min=1, metavar="GIB", help="With --dry-run: plan for GPUs of this size."),
+]
 Out = Annotated[str | None, flag("DIR", "The run directory. An existing run keeps its settings.")]
 
 

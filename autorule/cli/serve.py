@@ -1,11 +1,14 @@
 """`autorule serve`."""
 
-from typing import Annotated
+import shlex
+from typing import Annotated, Any
 
 import typer
 
 from autorule.cli import options
-from autorule.core.run import Run
+from autorule.core import hardware
+from autorule.core.logs import logger
+from autorule.core.shapes import gibibytes
 
 app = typer.Typer(no_args_is_help=True, help="Start servers.")
 
@@ -16,6 +19,21 @@ Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")]
 Gpus = Annotated[str | None, options.flag("LIST", "The GPUs to use, as in 6,7.")]
 Python = Annotated[str | None, options.flag("PATH", "A Python that has vLLM, if not this one.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Check, print the command, and stop.")]
+
+
+def _start(servers: Any, flag: str, dry_run: bool) -> None:
+    from autorule.integrations.vllm import start
+
+    if not dry_run:
+        logger.info(f"Once it is up, pass {flag}{','.join(servers.urls)}")
+        start(servers)
+    for command in servers.commands:
+        print(shlex.join(command))
+    if servers.least_bytes:
+        print(
+            f"Each GPU needs {gibibytes(servers.least_bytes)} or more. vLLM's cache takes the rest."
+        )
 
 
 @app.command()
@@ -33,38 +51,51 @@ def judge(
         str | None, options.flag("NAME", "The environment variable that holds the key to require.")
     ] = None,
     python: Python = None,
+    dry_run: DryRun = False,
+    gpu_memory: options.GpuMemory = None,
     config: options.ConfigFile = None,
     assignments: options.Assignments = None,
 ) -> None:
     """Serve the judge with vLLM."""
-    settings = options.settings(config, assignments, judge=judge, judge_key=api_key_env)
+    settings = options.settings(
+        config, assignments, for_gpu=bool(gpu_memory), judge=judge, judge_key=api_key_env
+    )
 
-    from autorule.integrations.vllm import Placement, serve_judge
+    from autorule.integrations.vllm import Placement, judge_servers
 
-    extra = vllm_arguments or []
-    placement = Placement(host, port, python, extra, gpus, tensor_parallel, replicas)
-    serve_judge(settings.judge, settings.hardware, placement)
+    extra, (on, size) = (
+        vllm_arguments or [],
+        hardware.planned(settings.device, settings.dtype, gpu_memory),
+    )
+    placement = Placement(host, port, python, extra, gpus, tensor_parallel, replicas, size)
+    _start(judge_servers(settings.judge, on, placement), "--judge-url ", dry_run)
 
 
 @app.command()
 def rollouts(
     vllm_arguments: VllmArguments = None,
+    policy: options.Policy = None,
     gpus: Gpus = None,
     host: Host = "127.0.0.1",
     port: Port = 8000,
     python: Python = None,
+    dry_run: DryRun = False,
+    gpu_memory: options.GpuMemory = None,
     out: options.Out = None,
     config: options.ConfigFile = None,
     assignments: options.Assignments = None,
 ) -> None:
     """Serve a run's starting policy with vLLM, for grpo.rollouts=server. It spans all --gpus."""
-    settings = options.settings(config, assignments, recipe="grpo.yaml", out=out)
+    settings = options.settings(
+        config, assignments, recipe="grpo.yaml", for_gpu=bool(gpu_memory), policy=policy, out=out
+    )
 
-    from autorule.integrations.vllm import Placement, serve_rollouts
+    from autorule.integrations.vllm import Placement, rollout_server
 
-    size = len((gpus or "").split(","))
-    placement = Placement(host, port, python, vllm_arguments or [], gpus, size)
-    serve_rollouts(Run(str(settings.out)).starting_policy(settings), settings.hardware, placement)
+    on, size = hardware.planned(settings.device, settings.dtype, gpu_memory)
+    split = len((gpus or "").split(","))
+    placement = Placement(host, port, python, vllm_arguments or [], gpus, split, gpu_bytes=size)
+    _start(rollout_server(settings, on, placement), "--set grpo.rollout_url=", dry_run)
 
 
 @app.command()

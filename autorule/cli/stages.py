@@ -1,6 +1,7 @@
 """The commands that run stages, and `init`."""
 
 import sys
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +11,8 @@ import typer
 from autorule.cli import display, findings, next_step, options
 from autorule.core import hardware, resources
 from autorule.core.errors import UsageError
-from autorule.core.logs import is_main_process, logger, process_count
+from autorule.core.launcher import Launcher
+from autorule.core.logs import is_main_process, logger
 from autorule.core.run import Run
 from autorule.pipeline.stages import TABLE, TRAINING
 from autorule.rules import ruleset
@@ -128,9 +130,16 @@ def train(
         bool,
         typer.Option("--dry-run", help="Check everything and print the plan. Loads no weights."),
     ] = False,
+    launcher: Annotated[
+        str | None, options.flag("FILE", "With --dry-run: the config for accelerate launch.")
+    ] = None,
     processes: Annotated[
         int | None, typer.Option(min=1, help="With --dry-run: plan for this many GPUs.")
     ] = None,
+    main_process_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="With --dry-run: as for accelerate launch.")
+    ] = None,
+    gpu_memory: options.GpuMemory = None,
     accept_changes: AcceptChanges = False,
     columns: options.Columns = None,
     skip_bad_rows: options.SkipBadRows = None,
@@ -138,24 +147,34 @@ def train(
     assignments: options.Assignments = None,
 ) -> None:
     """Train: SFT, a reward model, then GRPO. Prints the folder of the last model."""
-    if processes and not dry_run:
+    if (launcher or processes or main_process_port or gpu_memory) and not dry_run:
         raise UsageError(
-            "--processes is for --dry-run. To train on several, use accelerate launch."
+            "--launcher, --processes, --main-process-port and --gpu-memory are for --dry-run. "
+            "To train on several GPUs, use accelerate launch."
         )
     hardware.keep_to_one_gpu()
     settings = options.settings(
         config, assignments, recipe="grpo.yaml", dataset=dataset, rules=rules, policy=policy,
         reward_model=reward_model, judge=judge, judge_url=judge_url, out=out,
-        columns=columns, skip_bad_rows=skip_bad_rows,
+        for_gpu=bool(gpu_memory), columns=columns, skip_bad_rows=skip_bad_rows,
     )  # fmt: skip
 
     from autorule.pipeline import jobs
 
     if dry_run:
-        processes = processes or process_count()
-        plan = jobs.plan_training(settings, stage and stage.value, processes)
+        from autorule.pipeline.dry_run import forecast
+
+        planned = Launcher.read(launcher) if launcher else Launcher.current()
+        planned = replace(
+            planned,
+            processes=processes or planned.processes,
+            port=main_process_port or planned.port,
+        )
+        found = forecast(settings, stage and stage.value, planned, gpu_memory)
         if is_main_process():
-            display.print_training(plan, processes)
+            display.print_training(found)
+        if found.problems:
+            raise UsageError("\n".join(found.problems))
         return
     result = jobs.train(settings, stage and stage.value, stop_after, accept_changes)
     if is_main_process():

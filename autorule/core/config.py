@@ -202,6 +202,10 @@ class RewardModelConfig(ServedModelConfig):
     timeout: PositiveFloat = 120
     max_tokens: Annotated[int, Field(ge=16)] = 2048
     batch_size: PositiveInt = 16
+    offload: bool = False  # Between rollouts, it waits in the host's memory.
+
+    def outcome_settings(self, *free: str) -> dict[str, Any]:
+        return super().outcome_settings("offload", *free)
 
     @model_validator(mode="after")
     def _served_one_is_named(self) -> Self:
@@ -252,10 +256,13 @@ class RewardConfig(Schema):
     favour_unmet: bool = False
     relative_length: Annotated[float, Field(ge=0)] = 0
     free_length: Annotated[float, Field(ge=0)] = 0
+    length_in: Literal["tokens", "characters"] = "tokens"
 
     def outside_training(self) -> dict[str, Any]:
         """What can change a reply's reward where it is not part of a rollout."""
-        return self.changed("credit_truncated", "favour_unmet", "relative_length", "free_length")
+        return self.changed(
+            "credit_truncated", "favour_unmet", "relative_length", "free_length", "length_in"
+        )
 
 
 class LoraConfig(Schema):

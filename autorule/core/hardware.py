@@ -49,6 +49,19 @@ def detect(device: str = "auto", dtype: str = "auto") -> Hardware:
     return Hardware(usable[0], "bfloat16" if bfloat16 else "float32")
 
 
+def planned(device: str, dtype: str, gpu_gibibytes: float | None) -> tuple[Hardware, float | None]:
+    """With a GPU's memory in bytes. A size plans for such a GPU, though this machine has none."""
+    import torch
+
+    if gpu_gibibytes:
+        on_gpu = Hardware("cuda", "float32" if dtype == "float32" else "bfloat16")
+        return on_gpu, gpu_gibibytes * 2**30
+    found = detect(device, dtype)
+    return found, torch.cuda.get_device_properties(
+        0
+    ).total_memory if found.device == "cuda" else None
+
+
 def keep_to_one_gpu() -> None:
     """TRL refuses a lone process that sees several GPUs. Call this before torch starts CUDA."""
     if "WORLD_SIZE" not in os.environ:

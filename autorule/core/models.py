@@ -148,13 +148,22 @@ def outside_sharding() -> Iterator[None]:
     from transformers.integrations import deepspeed
 
     zero = deepspeed._hf_deepspeed_config_weak_ref() if deepspeed.deepspeed_config() else None
-    lazy = os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
     deepspeed.unset_hf_deepspeed_config()
     try:
-        yield
+        with loading_on_every_rank():
+            yield
     finally:
         if zero:
             deepspeed.set_hf_deepspeed_config(zero)
+
+
+@contextmanager
+def loading_on_every_rank() -> Iterator[None]:
+    """FSDP may have only the first rank read weights, and send on those of the trained model."""
+    lazy = os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
+    try:
+        yield
+    finally:
         if lazy is not None:
             os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = lazy
 

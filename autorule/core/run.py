@@ -71,6 +71,8 @@ class StageFolder:
         self.checkpoints = path / "checkpoints"
         self.metrics_log = path / "metrics.jsonl"
         self.metrics = path / "metrics.json"
+        self.tensorboard = path / "tensorboard"
+        self.stop_request = path.parent / "STOP"  # Unlike a signal, it reaches every node.
         self._marker = path / "stage.json"
         self._attempt = path / "started.json"
         self._accepted: list[str] = []

@@ -8,20 +8,27 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
 
 import httpx
 
-from autorule.core.config import JudgeConfig, ModelConfig
+from autorule.core import ports
+from autorule.core.config import Config, JudgeConfig
 from autorule.core.errors import AutoRuleError, UsageError
-from autorule.core.hardware import Detect, Hardware
+from autorule.core.hardware import Hardware
 from autorule.core.logs import logger
 from autorule.core.models import Pretrained, context_length
+from autorule.core.run import Run
+from autorule.core.shapes import Shape, gibibytes
 from autorule.judge.loading import GPU_JUDGE
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
-_PROBE = "import importlib.util, sys; sys.exit(importlib.util.find_spec('vllm') is None)"
+_VLLM_SHARE = 0.92  # Of a GPU, by vLLM's default.
+
+# Prints vLLM's folder, without the time that importing it takes.
+_PROBE = "import importlib.util as u; s = u.find_spec('vllm'); print(*s.submodule_search_locations)"
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,7 @@ class Placement:
     gpus: str | None = None
     tensor_parallel: int = 1
     replicas: int | None = None
+    gpu_bytes: float | None = None
 
     def gpu_groups(self) -> list[str | None]:
         """Each replica's CUDA_VISIBLE_DEVICES. None leaves the variable as it is."""
@@ -51,55 +59,79 @@ class Placement:
         return [",".join(gpus[at * size : (at + 1) * size]) for at in range(replicas)]
 
 
-def serve_judge(judge: JudgeConfig, detect: Detect, placement: Placement) -> NoReturn:
+class Servers(NamedTuple):
+    """Checked, and ready to start."""
+
+    commands: list[list[str]]
+    environments: list[dict[str, str]]
+    urls: list[str]
+    least_bytes: float | None  # For each GPU, where that was asked.
+
+
+def judge_servers(judge: JudgeConfig, hardware: Hardware, placement: Placement) -> Servers:
     """Replicas are separate servers, since vLLM's own balancer would scatter a reply's rules."""
-    groups, python = placement.gpu_groups(), _python_with_vllm(placement.python)
-    on_gpu = detect().device == "cuda"
-    model = Pretrained(judge.model or (GPU_JUDGE if on_gpu else CPU_MODEL), judge.revision)
+    default = GPU_JUDGE if hardware.device == "cuda" else CPU_MODEL
+    model = Pretrained(judge.model or default, judge.revision)
     context = context_length(model.config(), model.chat_tokenizer("judge on vLLM"))
-    options = {"--max-model-len": min(judge.max_tokens + 1, context)}
-    environment = _environment(on_gpu)
-    if judge.api_key_env:  # In the environment, since anyone can read a command line.
-        environment["VLLM_API_KEY"] = judge.api_key("judge")
-    ports = range(placement.port, placement.port + len(groups))
-    commands = [_command(python, detect(), model, placement, port, options) for port in ports]
-    urls = ",".join(f"http://{placement.host}:{port}/v1" for port in ports)
-    logger.info(f"Once it is up, pass --judge-url {urls}")
-    _start(commands, [_on_gpus(environment, gpus) for gpus in groups])
+    # In the environment, since anyone can read a command line.
+    key = {"VLLM_API_KEY": judge.api_key("judge")} if judge.api_key_env else {}
+    return _servers(model, min(judge.max_tokens + 1, context), hardware, placement, {}, key)
 
 
-def serve_rollouts(named: ModelConfig, detect: Detect, placement: Placement) -> NoReturn:
+def rollout_server(config: Config, hardware: Hardware, placement: Placement) -> Servers:
     """With the routes through which TRL pushes new weights into the server."""
-    (gpus,), python = placement.gpu_groups(), _python_with_vllm(placement.python)
-    policy = Pretrained.named(named, "policy")
+    from autorule.training.rollouts import max_length
+
+    policy = Pretrained.named(Run(str(config.out)).starting_policy(config), "policy")
     options = {
         "--weight-transfer-config": '{"backend": "nccl"}',
         "--logprobs-mode": "processed_logprobs",
     }
-    command = _command(python, detect(), policy, placement, placement.port, options)
-    environment = _environment(detect().device == "cuda") | {"VLLM_SERVER_DEV_MODE": "1"}
-    logger.info(
-        f"Once it is up, pass --set grpo.rollout_url=http://{placement.host}:{placement.port}/v1"
-    )
-    _start([command], [_on_gpus(environment, gpus)])
+    tokens, routes = max_length(config.grpo, policy), {"VLLM_SERVER_DEV_MODE": "1"}
+    return _servers(policy, tokens, hardware, placement, options, routes)
 
 
-def _command(
-    python: str, hardware: Hardware, model: Pretrained, placement: Placement, port: int, more: Any
-) -> list[str]:
+def _servers(
+    model: Pretrained, tokens: int, hardware: Hardware, placement: Placement,
+    options: dict[str, Any], variables: dict[str, str],
+) -> Servers:  # fmt: skip
+    groups, size, least = placement.gpu_groups(), placement.tensor_parallel, None
+    if size > 1 or placement.gpu_bytes:
+        shape = Shape.of(model)
+        shape.require_divisible(size, "--gpus or --tensor-parallel")
+        least = shape.bytes_in_vllm(tokens, hardware.dtype, size)
+        # Further arguments may quantise the model, or split it another way.
+        if (
+            placement.gpu_bytes
+            and least > _VLLM_SHARE * placement.gpu_bytes
+            and not placement.extra
+        ):
+            raise UsageError(
+                f"{model.name} needs {gibibytes(least)} of each GPU, which has "
+                f"{gibibytes(placement.gpu_bytes)}. Spread it over more, or name a smaller one."
+            )
+    numbers = range(placement.port, placement.port + len(groups))
+    for port in numbers:
+        ports.require_free(placement.host, port, "--port")
     options = {
-        "--model": model.location,
         "--revision": model.revision,
         "--host": placement.host,
-        "--port": port,
         "--dtype": hardware.dtype,
-        "--tensor-parallel-size": placement.tensor_parallel,
+        "--tensor-parallel-size": size,
         "--generation-config": "vllm",
-        **more,
+        "--max-model-len": tokens,
+        **options,
     }
-    command = [python, "-m", "vllm.entrypoints.openai.api_server", "--enable-prompt-tokens-details"]
+    command = [*_entry_point(placement.python, model), "--enable-prompt-tokens-details"]
     command += [f"{flag}={value}" for flag, value in options.items() if value is not None]
-    return [*command, *([] if hardware.device == "cuda" else ["--enforce-eager"]), *placement.extra]
+    command += [] if hardware.device == "cuda" else ["--enforce-eager"]
+    environment = _environment(hardware.device == "cuda") | variables
+    return Servers(
+        [[*command, f"--port={port}", *placement.extra] for port in numbers],
+        [_on_gpus(environment, gpus) for gpus in groups],
+        [f"http://{placement.host}:{port}/v1" for port in numbers],
+        least,
+    )
 
 
 def _environment(on_gpu: bool) -> dict[str, str]:
@@ -124,7 +156,8 @@ def _on_gpus(environment: dict[str, str], gpus: str | None) -> dict[str, str]:
     return environment if gpus is None else {**environment, "CUDA_VISIBLE_DEVICES": gpus}
 
 
-def _start(commands: list[list[str]], environments: list[dict[str, str]]) -> NoReturn:
+def start(plan: Servers) -> NoReturn:
+    commands, environments = plan.commands, plan.environments
     for command in commands:
         logger.info(f"Starting {shlex.join(command)}")
     if len(commands) == 1:  # In place of this process, so that signals reach it directly.
@@ -132,7 +165,8 @@ def _start(commands: list[list[str]], environments: list[dict[str, str]]) -> NoR
     servers = [subprocess.Popen(c, env=e) for c, e in zip(commands, environments, strict=True)]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
-        for _ in servers:  # Clients fail over, so one replica's end does not stop the rest.
+        _see_all_come_up(dict(zip(plan.urls, servers, strict=True)))
+        for _ in servers:  # Clients fail over, so from here one replica's end spares the rest.
             logger.warning(
                 f"a replica has stopped, with status {os.waitstatus_to_exitcode(os.wait()[1])}."
             )
@@ -142,18 +176,34 @@ def _start(commands: list[list[str]], environments: list[dict[str, str]]) -> NoR
     sys.exit(1)
 
 
-def _python_with_vllm(python: str | None) -> str:
+def _see_all_come_up(servers: dict[str, subprocess.Popen[bytes]]) -> None:
+    """Whoever waits for a replica that has died would wait in vain."""
+    starting = list(servers)
+    while starting := [url for url in starting if not _is_healthy(url)]:
+        for url, server in servers.items():
+            if server.poll() is not None:
+                raise AutoRuleError(
+                    f"The replica at {url} stopped with status {server.returncode} before all "
+                    "were up, so the others are stopped too. Its own log, above, says why."
+                )
+        time.sleep(0.5)
+
+
+def _entry_point(python: str | None, model: Pretrained) -> list[str]:
     python = python or sys.executable
     try:
-        missing = subprocess.run([python, "-c", _PROBE], check=False).returncode
+        probe = subprocess.run([python, "-c", _PROBE], capture_output=True, text=True, check=False)
     except OSError as error:
         raise UsageError(f"Cannot run {python} ({error.strerror}). Correct --python.") from None
-    if missing:
+    if probe.returncode:
         raise UsageError(
             f"vLLM is not installed for {python}. Install AutoRule's `vllm` extra, "
             "or point --python at an environment that has it."
         )
-    return python
+    # vLLM 0.37 has only `vllm serve`, which fails in builds that go by another package name.
+    if Path(probe.stdout.strip(), "entrypoints/openai/api_server.py").exists():
+        return [python, "-m", "vllm.entrypoints.openai.api_server", f"--model={model.location}"]
+    return [python, "-m", "vllm.entrypoints.cli.main", "serve", model.location]
 
 
 def wait_until_healthy(urls: Sequence[str], seconds: float) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from autorule.core.config import Config
 from autorule.core.errors import UsageError
+from autorule.core.launcher import Launcher
 from autorule.core.logs import logger
 from autorule.core.run import Run
 from autorule.data import Splits, dataset_name, load_splits
@@ -74,12 +75,12 @@ def train(config: Config, stage: str | None, stop_after: str | None, accept_chan
     return result if result.exists() else result.parent
 
 
-def plan_training(config: Config, stage: str | None, processes: int) -> dict[str, Any]:
-    """What `train` would check and do on that many processes. Loads no weights, writes nothing."""
+def plan_training(config: Config, stage: str | None, launcher: Launcher) -> dict[str, Any]:
+    """What `train` would check and do under that launcher. Loads no weights, writes nothing."""
     names, config = _training_job(config, stage, None)
     splits, run = load_data(config), Run(str(config.out))
     check_split(run, splits, config)
-    stages = {name: TABLE[name].build(config, splits, run, processes) for name in names}
+    stages = {name: TABLE[name].build(config, splits, run, launcher) for name in names}
     return {name: each.plan() for name, each in stages.items()}
 
 

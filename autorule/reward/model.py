@@ -102,9 +102,19 @@ class RewardModel:
         self._pad_id = self._model.config.get_text_config().pad_token_id
         # Without a pad token the model cannot find where a padded row ends.
         self._batch_size = 1 if self._pad_id is None else config.batch_size
+        self._device = hardware.torch_device
+        self._resting_device = "cpu" if config.offload else self._device
+        self._model.to(self._resting_device)
+
+    def score(self, responses: Sequence[Response]) -> np.ndarray:
+        self._model.to(self._device)
+        try:
+            return self._score(responses)
+        finally:
+            self._model.to(self._resting_device)
 
     @torch.inference_mode()
-    def score(self, responses: Sequence[Response]) -> np.ndarray:
+    def _score(self, responses: Sequence[Response]) -> np.ndarray:
         encoded = [self._encoder.encode(response) for response in responses]
         lengths = {index: len(row["input_ids"]) for index, (row, _) in enumerate(encoded)}
         scores = np.empty(len(responses))

@@ -5,10 +5,12 @@ import math
 from typing import Any
 
 import peft
+from transformers import integrations
 
-from autorule.core.config import TrainingConfig
+from autorule.core.config import Config, TrainingConfig
 from autorule.core.errors import UsageError, first_line
-from autorule.core.hardware import Detect, Hardware
+from autorule.core.hardware import Detect
+from autorule.core.launcher import Launcher
 from autorule.core.logs import process_count
 from autorule.core.run import StageFolder
 from autorule.core.schema import suggestion
@@ -26,27 +28,40 @@ _DEFAULT_MICRO_BATCH = 8
 
 
 def trainer_arguments(
-    kind: Any, settings: TrainingConfig, folder: StageFolder, hardware: Hardware, seed: int,
-    processes: int = 0, **defaults: Any,
-) -> Any:  # fmt: skip
+    kind: Any, config: Config, folder: StageFolder, planned: Launcher | None = None, **defaults: Any
+) -> Any:
     """An instance of `kind`, fitted to the hardware. Building it checks the user's keys.
 
-    With `processes`, it is for planning only: one process stands in for that many.
+    It also resets accelerate's global state, which holds the last trainer's wrapping policy and
+    batch sizes. So a stage builds a new one just before it loads its model.
+
+    With `planned`, it is for a dry run: this process stands in for all of that launcher's.
     """
-    stage, chosen = folder.path.name, settings.trainer
+    stage, hardware, launcher = folder.path.name, config.hardware(), planned or Launcher.current()
+    settings: TrainingConfig = getattr(config, stage)
+    chosen = settings.trainer
     fields = {field.name: field for field in dataclasses.fields(kind) if field.init}
     for key, value in chosen.items():
         _check(f"{stage}.trainer", key, value, fields)
+
+    if not launcher.saves_whole_model:
+        raise UsageError(
+            "Under this ZeRO-3 config, the trained model would not be saved. Set "
+            "zero3_save_16bit_model: true, or stage3_gather_16bit_weights_on_model_save in "
+            "DeepSpeed's own file."
+        )
 
     on_gpu = hardware.device == "cuda"
     # transformers 5.23 renamed this option.
     renamed = "activation_checkpointing" in fields and "gradient_checkpointing" not in chosen
     fitted: dict[str, Any] = {
         "output_dir": str(folder.checkpoints),
-        "seed": seed,
+        "seed": config.seed,
         "use_cpu": hardware.device == "cpu",
         "bf16": hardware.dtype == "bfloat16" and not chosen.get("fp16"),
-        "activation_checkpointing" if renamed else "gradient_checkpointing": on_gpu,
+        "activation_checkpointing" if renamed else "gradient_checkpointing": (
+            on_gpu and not launcher.checkpoints_activations
+        ),
         "dataloader_pin_memory": on_gpu,
         "logging_steps": 1,
         "save_steps": 100,
@@ -55,16 +70,46 @@ def trainer_arguments(
     }
     if not on_gpu:
         fitted["pad_to_multiple_of"] = None  # TRL pads to 128 tokens, which only helps a GPU.
-    values = {**fitted, **defaults, **chosen}
-    values |= _per_rank_batch(stage, settings, processes or process_count())
-    if processes:
-        values["per_device_train_batch_size"] *= processes // process_count()
+    if launcher.is_fsdp:  # Or each GPU would hold whole gradients between micro-batches.
+        fitted["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
+    values = {**fitted, **defaults, **chosen, "ddp_timeout": _launch_timeout(config)}
+    values |= _per_rank_batch(stage, settings, launcher.processes)
+    values["per_device_train_batch_size"] *= max(1, launcher.processes // process_count())
     if values["save_total_limit"] == 1:  # The trainer deletes the old one before the new is whole.
         values["save_total_limit"] = 2
     try:
-        return kind(**values)
+        args = kind(**values)
+        _require_loggers(args.report_to)
     except (TypeError, ValueError) as error:
         raise UsageError(f"{stage}.trainer: {first_line(error)}") from None
+    return args
+
+
+def _launch_timeout(config: Config) -> int:
+    """A launch has one process group, which the first stage opens for them all."""
+    named = [each.trainer.get("ddp_timeout") for each in (config.sft, config.rm, config.grpo)]
+    # Ranks that have finished judging wait for the others inside a collective call.
+    usual = 1800 + 4 * config.judge.total_seconds
+    return int(max((each for each in named if isinstance(each, int | float)), default=usual))
+
+
+def _require_loggers(names: list[str]) -> None:
+    installed = integrations.get_available_reporting_integrations() if names else []
+    callbacks = integrations.get_reporting_integration_callbacks(names)
+    for name, callback in zip(names, callbacks, strict=True):
+        if name not in installed and callback.__module__.startswith("transformers."):
+            raise ValueError(
+                f"report_to names {name}, which is not installed. Install it, or leave it out."
+            )
+
+
+def micro_batch(settings: TrainingConfig, processes: int) -> int:
+    return _per_rank_batch("", settings, processes)["per_device_train_batch_size"]
+
+
+def recomputes_activations(settings: TrainingConfig, on_gpu: bool) -> bool:
+    chosen = settings.trainer
+    return chosen.get("gradient_checkpointing", chosen.get("activation_checkpointing", on_gpu))
 
 
 def _per_rank_batch(stage: str, settings: TrainingConfig, processes: int) -> dict[str, int]:
@@ -100,6 +145,15 @@ def total_steps(args: Any, steps_an_epoch: float) -> int:
 def steps_for(args: Any, rows: int) -> int:
     batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
     return total_steps(args, rows / batch)
+
+
+def saves_on_disk(args: Any, steps: int) -> int:
+    """A new checkpoint is written before the oldest is deleted."""
+    if args.save_strategy == "no":
+        return 0
+    every = args.save_steps if args.save_steps >= 1 else args.save_steps * steps
+    saves = math.ceil(steps / every if args.save_strategy == "steps" else args.num_train_epochs)
+    return min(saves, (args.save_total_limit or saves) + 1)
 
 
 def _check(section: str, key: str, value: Any, fields: dict[str, dataclasses.Field[Any]]) -> None:

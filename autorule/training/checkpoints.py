@@ -6,12 +6,13 @@ import signal
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers import TrainerCallback
 
 from autorule.core.files import read_versioned, write_json
@@ -32,26 +33,36 @@ class Checkpoints(TrainerCallback):
         self.counts: Counter[str] = Counter(saved["counts"] if saved else {})
         self.recheck: dict[str, Any] = saved.get("recheck", {}) if saved else {}
         self._was_finished = bool(saved and saved["finished"])
-        self.terminated = False
+        self._got_sigterm = False
         self.failure: str | None = None  # Why training stopped short, on every rank alike.
         self.is_undoing = False
 
+    @property
+    def asked_to_stop(self) -> str:
+        """By what, as this rank sees it. Empty if by nothing."""
+        if self._got_sigterm:
+            return "Stopped by SIGTERM."
+        return f"Stopped by {file}." if (file := self._folder.stop_request).exists() else ""
+
     @contextmanager
-    def catching_sigterm(self) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            undo.callback(register_optimizer_step_pre_hook(self._drop_gradients).remove)
+            if threading.current_thread() is threading.main_thread():
+                before = signal.signal(
+                    signal.SIGTERM, lambda *_: setattr(self, "_got_sigterm", True)
+                )
+                undo.callback(signal.signal, signal.SIGTERM, before)
             yield
-            return
-        before = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "terminated", True))
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, before)
+
+    def _drop_gradients(self, optimizer: Any, *_: Any) -> None:
+        """A hook of torch's, since DeepSpeed steps before any callback of the trainer's can act."""
+        if self.is_undoing:
+            optimizer.zero_grad(set_to_none=True)
 
     def abandon_step(self, failure: str | None) -> None:
         """To be called on every rank."""
         self.failure, self.is_undoing = failure, True
-        for group in self._optimizer.param_groups:  # DeepSpeed steps before any callback can act.
-            group["lr"] = 0.0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._saved_step = state.global_step
@@ -66,19 +77,18 @@ class Checkpoints(TrainerCallback):
         self._schedule = copy.deepcopy(parts["lr_scheduler"].state_dict())
         self._epoch, self._random = state.epoch, torch.get_rng_state()
         self._gpu_random = torch.cuda.get_rng_state() if args.device.type == "cuda" else None
-        if self._was_finished:  # Resumed from its last step, the trainer would take one more.
+        # Resumed from its last step, the trainer would take one more.
+        if self._was_finished or state.global_step >= state.max_steps:
             self.abandon_step(None)
-
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        if self.is_undoing:
-            parts["model"].zero_grad(set_to_none=True)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self.is_undoing:
             self._undo(state, parts["lr_scheduler"])
             control.should_log = False
-        elif any(gather_object([self.terminated])) and not control.should_training_stop:
-            self.failure = "Stopped by SIGTERM."
+        elif (
+            stop := max(gather_object([self.asked_to_stop]))
+        ) and not control.should_training_stop:
+            self.failure = stop
         else:
             return
         control.should_evaluate, control.should_training_stop = False, True

@@ -10,6 +10,7 @@ from autorule.core.chat import ChatEncoder, Response, join_thinking
 from autorule.core.config import Config
 from autorule.core.errors import UsageError
 from autorule.core.files import digest, read_jsonl, write_jsonl
+from autorule.core.launcher import Launcher
 from autorule.core.logs import check_failures, logger
 from autorule.core.models import Pretrained, release_memory
 from autorule.core.run import Recipe, Run
@@ -19,13 +20,15 @@ from autorule.llm import Sampling, load_model
 from autorule.llm.generation import generate_with_progress
 from autorule.reward.reward import named_rules
 from autorule.training import distillation
-from autorule.training.loop import Work
+from autorule.training.loop import Plan, Work
 
 _BATCH_ROWS = 32
 
 
 class Distillation:
-    def __init__(self, config: Config, splits: Splits, run: Run, processes: int = 0) -> None:
+    def __init__(
+        self, config: Config, splits: Splits, run: Run, planned: Launcher | None = None
+    ) -> None:
         self._config, self._splits, self._run = config, splits, run
         self._folder = run.stage("distill")
         if not config.distill.enabled:
@@ -59,8 +62,8 @@ class Distillation:
         }
         return Recipe(settings, inputs, models, config.seed)
 
-    def plan(self) -> Work:
-        return Work(rows=self._config.distill.samples)
+    def plan(self) -> Plan:
+        return Plan(Work(rows=self._config.distill.samples))
 
     def execute(self) -> Work:
         samples = self._samples()

@@ -4,7 +4,7 @@ import copy
 import json
 import math
 from collections.abc import Sequence
-from importlib.util import find_spec
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,47 +14,41 @@ from trl import GRPOConfig, GRPOTrainer
 from autorule.core.chat import ChatEncoder
 from autorule.core.config import Config, JudgeConfig
 from autorule.core.errors import UsageError
+from autorule.core.launcher import Launcher
 from autorule.core.logs import is_main_process, logger
-from autorule.core.models import Pretrained
+from autorule.core.models import Pretrained, loading_on_every_rank
 from autorule.core.run import Recipe, Run
+from autorule.core.shapes import Shape
 from autorule.data import Splits
 from autorule.data.checklists import as_rows
 from autorule.data.pairs import Prompt
 from autorule.judge import judge_identity, judge_settings, load_judge
-from autorule.judge.loading import expected_tokens
+from autorule.judge.loading import expected_tokens, local_source, student_of
 from autorule.reward import RuleReward, reward_model_source, reward_recipe
 from autorule.reward.formula import Lengths
 from autorule.rules import RuleSet
-from autorule.training import arguments, validation
+from autorule.training import arguments, rollouts, validation
 from autorule.training.checkpoints import Checkpoints
 from autorule.training.hacking import Watcher
-from autorule.training.loop import Work, fit
+from autorule.training.loop import Plan, Work, fit
+from autorule.training.memory import Load, Rollout
 from autorule.training.recheck import Recheck
 from autorule.training.reward import TrainingReward
 from autorule.training.sft import install_template
 
 
 class Grpo:
-    def __init__(self, config: Config, splits: Splits, run: Run, processes: int = 0) -> None:
+    def __init__(
+        self, config: Config, splits: Splits, run: Run, planned: Launcher | None = None
+    ) -> None:
         self._config, self._splits, self._run = config, splits, run
         self._folder, settings = run.stage("grpo"), config.grpo
         self._policy().config()
         if settings.monitor.every and not splits.select:
             raise UsageError("grpo.monitor needs select prompts. Raise data.select_share.")
-        if settings.rollouts != "transformers" and not (processes or find_spec("vllm")):
-            raise UsageError(
-                f"grpo.rollouts is {settings.rollouts}, which needs vLLM. Install AutoRule's "
-                "`vllm` extra, or use --set grpo.rollouts=transformers."
-            )
-        self._arguments = arguments.trainer_arguments(
-            GRPOConfig, config.grpo, run.stage("grpo"), config.hardware(), config.seed, processes,
-            model_init_kwargs={
-                "dtype": arguments.weights_dtype(settings, config.hardware),
-                "device_map": None,
-            },
-            **_rollout_settings(config),
-            **validation.trainer_settings(settings.monitor),
-        )  # fmt: skip
+        self._planned = planned
+        self._arguments = self._new_arguments()
+        rollouts.check(self._arguments, self._policy(), self._processes)
 
     def recipe(self) -> Recipe:
         config = self._config
@@ -74,7 +68,7 @@ class Grpo:
             inputs["distill"] = self._run.stage("distill").record()["hash"]
         return reward_recipe(config).extended(settings, inputs, models)
 
-    def plan(self) -> Work:
+    def plan(self) -> Plan:
         config, args, tokenizer = self._config, self._arguments, self._policy().tokenizer()
         if config.sft.enabled:
             install_template(tokenizer, config.sft.chat_template)
@@ -97,15 +91,27 @@ class Grpo:
             rechecked = replies // rollout * min(config.distill.recheck, rollout)
             judged = config.distill.samples + rechecked
         dropped = len(self._splits.train.prompts) - len(prompts)
-        return Work(
+        work = Work(
             steps, len(prompts), dropped=dropped, responses=replies, judge_tokens=judged * tokens
         )
+        lora = arguments.lora_config(config.grpo, "CAUSAL_LM", self._policy().config())
+        load = Load(
+            Shape.of(self._policy(), lora=lora),
+            config.grpo,
+            self._longest_rollout(prompts, tokenizer),
+            arguments.saves_on_disk(args, steps),
+            rollout=self._beside_the_policy(rules),
+        )
+        return Plan(work, load)
 
     def execute(self) -> Work:
         config, policy = self._config, self._policy()
         tokenizer = policy.tokenizer()
         tokenizer.padding_side = "left"
         prompts = self._training_prompts(tokenizer)
+        if self._arguments.use_vllm:
+            self._longest_rollout(prompts, tokenizer)
+        self._arguments = self._new_arguments()
         reward = RuleReward(config)
         self._announce(policy, reward)
         if is_main_process():
@@ -114,26 +120,27 @@ class Grpo:
         checkpoints = Checkpoints(self._folder)
         sampler, samples = self._sampler(copy.copy(reward), tokenizer)  # It keeps the real judge.
         recheck = self._recheck(reward, checkpoints)
-        # By name, so that TRL loads its reference model the same way.
-        self._arguments.model_init_kwargs["revision"] = policy.revision
-        trainer = GRPOTrainer(
-            model=policy.location,
-            reward_funcs=TrainingReward(
-                reward,
-                config.grpo.outage_seconds,
-                checkpoints,
-                sampler,
-                ChatEncoder(tokenizer),
-                Lengths(self._free_tokens(tokenizer), self._arguments.max_completion_length),
-                recheck,
-            ),
-            args=self._arguments,
-            train_dataset=self._dataset(prompts, tokenizer),
-            eval_dataset=samples,
-            processing_class=tokenizer,
-            peft_config=arguments.lora_config(config.grpo, "CAUSAL_LM", policy.config()),
-            callbacks=[Watcher(reward, self._run.warnings), *([sampler] if sampler else [])],
+        scorer = TrainingReward(
+            reward,
+            config.grpo.outage_seconds,
+            checkpoints,
+            sampler,
+            ChatEncoder(tokenizer),
+            Lengths(self._free_length(tokenizer), self._arguments.max_completion_length),
+            recheck,
         )
+        # No rank is sent the reference model's weights, so each must read them.
+        with loading_on_every_rank() if self._has_reference else nullcontext():
+            trainer = GRPOTrainer(
+                model=policy.location,
+                reward_funcs=scorer,
+                args=self._arguments,
+                train_dataset=self._dataset(prompts, tokenizer),
+                eval_dataset=samples,
+                processing_class=tokenizer,
+                peft_config=arguments.lora_config(config.grpo, "CAUSAL_LM", policy.config()),
+                callbacks=[Watcher(reward, self._run.warnings), *([sampler] if sampler else [])],
+            )
         fit(trainer, self._folder, "reward/rule_mean", policy.causal_model, checkpoints)
 
         counts = checkpoints.counts
@@ -149,17 +156,75 @@ class Grpo:
         dropped = len(self._splits.train.prompts) - len(prompts)
         return Work(prompts=len(prompts), dropped=dropped, **counts)
 
+    @property
+    def _processes(self) -> int:
+        return (self._planned or Launcher.current()).processes
+
+    @property
+    def _has_reference(self) -> bool:
+        """With LoRA, the policy without its adapter is the reference."""
+        return self._arguments.beta > 0 and not self._config.grpo.lora
+
+    def _new_arguments(self) -> Any:
+        config, policy = self._config, self._policy()
+        return arguments.trainer_arguments(
+            GRPOConfig, config, self._folder, self._planned,
+            # TRL loads the policy by name, and its reference model the same way.
+            model_init_kwargs={
+                "dtype": arguments.weights_dtype(config.grpo, config.hardware),
+                "device_map": None,
+                "revision": policy.revision,
+            },
+            **rollouts.trainer_settings(config.grpo, policy),
+            **validation.trainer_settings(config.grpo.monitor),
+        )  # fmt: skip
+
+    def _longest_rollout(self, prompts: Sequence[Prompt], tokenizer: Any) -> int:
+        args, encoder = self._arguments, ChatEncoder(tokenizer)
+        room, limit = rollouts.room(args, self._config.grpo, self._policy())
+        prompt = max(len(encoder.encode(each, for_reply=True)) for each in prompts)
+        tokens = prompt + (args.max_completion_length or max(1, room - prompt))
+        if tokens > room:
+            problem = (
+                f"A prompt and its reply can take {tokens:,} tokens, but {limit} {room:,}. "
+                "Lower grpo.max_prompt_tokens or grpo.trainer.max_completion_length."
+            )
+            if args.use_vllm:
+                raise UsageError(problem)
+            logger.warning(problem)
+        return tokens
+
+    def _beside_the_policy(self, rules: RuleSet) -> Rollout:
+        config, args = self._config, self._arguments
+        judge, model = config.judge, reward_model_source(config)
+        if not model and config.rm.enabled:  # It is yet to be trained.
+            model = Pretrained(config.rm.base) if config.rm.base else self._policy()
+        is_local = rules.needs_judge and not judge.url and not student_of(judge)
+        is_colocated = args.use_vllm and args.vllm_mode == "colocate"
+        return Rollout(
+            has_reference=self._has_reference,
+            sampled_rows=0 if args.use_vllm else args.generation_batch_size // self._processes,
+            vllm_share=args.vllm_gpu_memory_utilization * is_colocated,
+            vllm_split=args.vllm_tensor_parallel_size,
+            vllm_sleeps=args.vllm_enable_sleep_mode,
+            reward_model=Shape.of(model, True) if model and not config.reward_model.url else None,
+            offloads_reward_model=config.reward_model.offload,
+            judge=Shape.of(local_source(judge, config.hardware)) if is_local else None,
+        )
+
     def _policy(self) -> Pretrained:
         return Pretrained.named(self._run.starting_policy(self._config), "policy")
 
-    def _free_tokens(self, tokenizer: Any) -> float:
+    def _free_length(self, tokenizer: Any) -> float:
         if not (share := self._config.reward.free_length):
             return 0
         if not (pairs := self._splits.train.first(1000).pairs):
             logger.warning("reward.free_length has no effect without chosen replies.")
             return 0
-        encoder = ChatEncoder(tokenizer)
-        return share * float(np.mean([len(encoder.tokens(p.chosen_response.text)) for p in pairs]))
+        replies = [pair.chosen_response.text for pair in pairs]
+        in_tokens = self._config.reward.length_in == "tokens"
+        units = map(ChatEncoder(tokenizer).tokens, replies) if in_tokens else replies
+        return share * float(np.mean([len(each) for each in units]))
 
     def _recheck(self, reward: RuleReward, checkpoints: Checkpoints) -> Recheck | None:
         config = self._config
@@ -226,13 +291,3 @@ class Grpo:
         logger.info(f"Rules: {config.rules} ({len(rules.rules)} rules, hash {rules.hash})")
         if config.reward.floor is not None and source is None:
             logger.warning("reward.floor has no effect without a reward model.")
-
-
-def _rollout_settings(config: Config) -> dict[str, Any]:
-    # Ranks that have finished judging wait for the others inside a collective call.
-    settings: dict[str, Any] = {"ddp_timeout": int(1800 + 4 * config.judge.total_seconds)}
-    if (mode := config.grpo.rollouts) != "transformers":
-        settings |= {"use_vllm": True, "vllm_mode": mode}
-    if mode == "server":
-        settings["vllm_server_base_url"] = config.grpo.rollout_url.removesuffix("/v1")
-    return settings

@@ -7,16 +7,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import peft
+import torch
 from accelerate.utils import is_peft_model
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
-from transformers.integrations import get_reporting_integration_callbacks
+from transformers.integrations import TensorBoardCallback, get_reporting_integration_callbacks
 
 from autorule.core.errors import AutoRuleError
 from autorule.core.files import append_jsonl, recover_jsonl, write_jsonl
 from autorule.core.logs import logger, progress_bar
 from autorule.core.models import outside_sharding
 from autorule.core.run import StageFolder
+from autorule.core.shapes import gibibytes
 from autorule.training.checkpoints import Checkpoints
+from autorule.training.memory import Load
 
 
 class Work(NamedTuple):
@@ -33,6 +36,11 @@ class Work(NamedTuple):
     patched: int | None = None  # Scored, with a few verdicts missing.
     missing_verdicts: int | None = None
     shortened_for_judge: int | None = None
+
+
+class Plan(NamedTuple):
+    work: Work
+    load: Load | None = None  # None where no trainer runs.
 
 
 class _Reporter(TrainerCallback):
@@ -77,7 +85,9 @@ def fit(
     trainer.add_callback(checkpoints)
     # Loggers go last, so that they get what our callbacks add to the log.
     for reporter in get_reporting_integration_callbacks(trainer.args.report_to):
-        trainer.add_callback(trainer.pop_callback(reporter))
+        trainer.add_callback(callback := trainer.pop_callback(reporter))
+        if isinstance(callback, TensorBoardCallback):  # By default, among the checkpoints.
+            callback.logging_dir = callback.logging_dir or str(folder.tensorboard)
     trainer.remove_callback(PrinterCallback)
     trainer.remove_callback(ProgressCallback)
     if trainer.is_world_process_zero():
@@ -86,14 +96,20 @@ def fit(
     logger.info(f"Device: {trainer.args.world_size} x {trainer.args.device.type}, in {precision}.")
     if checkpoint := checkpoints.resume_from:
         logger.info(f"Resuming from {checkpoint}.")
-    with checkpoints.catching_sigterm():
+    with checkpoints.watching():
         trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
     trainer.accelerator.wait_for_everyone()
     if checkpoints.failure:
+        folder.stop_request.unlink(missing_ok=True)
         step = trainer.state.global_step
         saved_state = f"Step {step} is saved" if step else "No step was taken"
         raise AutoRuleError(f"{checkpoints.failure}\n{saved_state}, and the same command resumes.")
 
+    if trainer.args.device.type == "cuda":
+        logger.info(f"Peak GPU memory: {gibibytes(torch.cuda.max_memory_reserved())}.")
+        torch.cuda.reset_peak_memory_stats()
+    if trainer.is_fsdp_enabled:  # Checkpoints may be sharded, but then the trainer saves no model.
+        _save_whole_from_now(trainer.accelerator.state.fsdp_plugin)
     trained = trainer.accelerator.unwrap_model(trainer.model)
     trained.config.use_cache = True  # The trainer turns it off, which would slow down inference.
     saved = folder.adapter if is_peft_model(trained) else folder.model
@@ -106,6 +122,11 @@ def fit(
             trainer.processing_class.save_pretrained(folder.model)
     trainer.accelerator.wait_for_everyone()
     trainer.accelerator.free_memory()
+
+
+def _save_whole_from_now(fsdp_plugin: Any) -> None:
+    fsdp_plugin.state_dict_config = fsdp_plugin.optim_state_dict_config = None
+    fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
 
 
 def _merge(base: Any, trained: Any, adapter: Path, target: Path) -> None:

@@ -107,16 +107,16 @@ class TrainingReward:
         start, pause = time.monotonic(), 1
         while True:
             has_waited = time.monotonic() - start >= patience
-            reports = gather_object([(own, has_waited, self._checkpoints.terminated)])
-            slices, waited, terminated = zip(*reports, strict=True)
+            reports = gather_object([(own, has_waited, self._checkpoints.asked_to_stop)])
+            slices, waited, stops = zip(*reports, strict=True)
             if not (problems := [each.problem for each in slices if each.problem]):
                 if pause > 1:
                     logger.info("Scoring works again.")
                 return list(slices)
             if any(each.is_hopeless for each in slices):
                 failure = next(str(each.problem) for each in slices if each.is_hopeless)
-            elif any(terminated):
-                failure = "Stopped by SIGTERM."
+            elif any(stops):
+                failure = max(stops)
             elif any(waited):
                 failure = f"Scoring has been down for {patience:g} seconds: {problems[0]}"
             else:

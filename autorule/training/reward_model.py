@@ -14,21 +14,26 @@ from autorule.core.chat import as_scored
 from autorule.core.config import Config
 from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.files import digest, write_json
+from autorule.core.launcher import Launcher
 from autorule.core.logs import is_main_process, logger
 from autorule.core.models import Pretrained, release_memory
 from autorule.core.run import FORMAT, Recipe, Run
+from autorule.core.shapes import Shape
 from autorule.data import Splits
 from autorule.reward.calibration import Calibration, score_pairs
 from autorule.reward.model import RewardEncoder, collate, require_reward_model
 from autorule.reward.reward import load_scorer, reward_model_settings
 from autorule.training import arguments
-from autorule.training.loop import Work, fit
+from autorule.training.loop import Plan, Work, fit
+from autorule.training.memory import Load
 
 _SIDES = ("chosen", "rejected")
 
 
 class RewardModelling:
-    def __init__(self, config: Config, splits: Splits, run: Run, processes: int = 0) -> None:
+    def __init__(
+        self, config: Config, splits: Splits, run: Run, planned: Launcher | None = None
+    ) -> None:
         self._config, self._splits, self._run = config, splits, run
         self._folder = run.stage("rm")
         named = config.reward_model
@@ -42,11 +47,12 @@ class RewardModelling:
                 "Name a ready one with --reward-model, or use --set rm.enabled=false."
             )
         self._base().config()
-        self._arguments = arguments.trainer_arguments(
-            RewardConfig, config.rm, run.stage("rm"), config.hardware(), config.seed, processes,
+        self._arguments = partial(
+            arguments.trainer_arguments, RewardConfig, config, self._folder, planned,
             max_length=None,
             remove_unused_columns=False,
         )  # fmt: skip
+        self._arguments()
 
     def recipe(self) -> Recipe:
         config, splits = self._config, self._splits
@@ -61,11 +67,17 @@ class RewardModelling:
         settings["rm"] = arguments.outcome_settings(config.rm)
         return Recipe(settings, inputs, {"base": self._base().identity}, config.seed)
 
-    def plan(self) -> Work:
+    def plan(self) -> Plan:
         if self._ready:
-            return Work(steps=0)
+            return Plan(Work(steps=0))
         rows, counts = self._rows(self._base().tokenizer())
-        return counts._replace(steps=arguments.steps_for(self._arguments, len(rows)))
+        args, settings = self._arguments(), self._config.rm
+        steps = arguments.steps_for(args, len(rows))
+        lora = arguments.lora_config(settings, "SEQ_CLS", self._base().config())
+        shape = Shape.of(self._base(), as_classifier=True, lora=lora)
+        longest = max(len(row[f"{side}_ids"]) for row in rows for side in _SIDES)
+        load = Load(shape, settings, longest, arguments.saves_on_disk(args, steps), True)
+        return Plan(counts._replace(steps=steps), load)
 
     def execute(self) -> Work:
         counts = Work() if self._ready else self._train()
@@ -103,10 +115,11 @@ class RewardModelling:
             set_seed(config.seed)
             return base.classifier(dtype, num_labels=1, ignore_mismatched_sizes=True)
 
+        args = self._arguments()
         model = load_base(arguments.weights_dtype(config.rm, config.hardware))
         trainer = RewardTrainer(
             model=model,
-            args=self._arguments,
+            args=args,
             train_dataset=Dataset.from_list(rows),
             processing_class=tokenizer,
             data_collator=partial(_collate_pairs, tokenizer),

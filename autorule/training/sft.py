@@ -1,5 +1,6 @@
 """Supervised fine-tuning on the chosen replies. A base model first gets a chat template."""
 
+from functools import partial
 from typing import Any
 
 from datasets import Dataset
@@ -11,20 +12,25 @@ from autorule.core.chat import ChatEncoder
 from autorule.core.config import Config
 from autorule.core.errors import UsageError
 from autorule.core.files import digest
+from autorule.core.launcher import Launcher
 from autorule.core.logs import logger
 from autorule.core.models import Pretrained, context_length
 from autorule.core.run import Recipe, Run
+from autorule.core.shapes import Shape
 from autorule.core.text import read_text
 from autorule.data import Splits
 from autorule.llm.branches import shared_prefix_length
 from autorule.training import arguments
-from autorule.training.loop import Work, fit
+from autorule.training.loop import Plan, Work, fit
+from autorule.training.memory import Load
 
 _START_OF_TURN, _END_OF_TURN, _PAD = "<|im_start|>", "<|im_end|>", "<|pad|>"
 
 
 class Sft:
-    def __init__(self, config: Config, splits: Splits, run: Run, processes: int = 0) -> None:
+    def __init__(
+        self, config: Config, splits: Splits, run: Run, planned: Launcher | None = None
+    ) -> None:
         if not splits.has_pairs:
             raise UsageError(
                 f"{splits.name} has prompts only, and SFT needs chosen replies. "
@@ -33,11 +39,12 @@ class Sft:
         self._config, self._splits, self._run = config, splits, run
         self._source = Pretrained.named(config.policy, "policy")
         self._identity = self._source.identity
-        self._arguments = arguments.trainer_arguments(
-            SFTConfig, config.sft, run.stage("sft"), config.hardware(), config.seed, processes,
+        self._arguments = partial(
+            arguments.trainer_arguments, SFTConfig, config, run.stage("sft"), planned,
             completion_only_loss=True,
             max_length=config.sft.max_tokens,
         )  # fmt: skip
+        self._arguments()
 
     def recipe(self) -> Recipe:
         settings = arguments.outcome_settings(self._config.sft)
@@ -50,11 +57,16 @@ class Sft:
             seed=self._config.seed,
         )
 
-    def plan(self) -> Work:
+    def plan(self) -> Plan:
         tokenizer = self._source.tokenizer()
         install_template(tokenizer, self._config.sft.chat_template)
         rows, counts = self._rows(tokenizer)
-        return counts._replace(steps=arguments.steps_for(self._arguments, len(rows)))
+        args, settings = self._arguments(), self._config.sft
+        steps = arguments.steps_for(args, len(rows))
+        lora = arguments.lora_config(settings, "CAUSAL_LM", self._source.config())
+        longest = max(len(row["input_ids"]) for row in rows)
+        shape, saves = Shape.of(self._source, lora=lora), arguments.saves_on_disk(args, steps)
+        return Plan(counts._replace(steps=steps), Load(shape, settings, longest, saves))
 
     def execute(self) -> Work:
         config, tokenizer = self._config, self._source.tokenizer()
@@ -72,11 +84,12 @@ class Sft:
                 _adopt_tokens(model, tokenizer)
             return model
 
+        args = self._arguments()
         model = load_base(arguments.weights_dtype(config.sft, config.hardware))
         also_trained = _trainable_embeddings(model) if is_base_model else {}
         trainer = SFTTrainer(
             model=model,
-            args=self._arguments,
+            args=args,
             train_dataset=Dataset.from_list(rows),
             processing_class=tokenizer,
             peft_config=arguments.lora_config(

@@ -1,16 +1,8 @@
-"""In each rank of a launched test, record the world size and the weights after every step."""
+"""Runs in every process of a launched test. Each rank gets what `STAND_INS` names."""
 
 import os
+from importlib import import_module
 
 if "RANK" in os.environ:
-    import torch
-    from torch.optim.optimizer import register_optimizer_step_post_hook
-
-    def record(optimizer, *_):
-        weights = [
-            p.detach().flatten() for group in optimizer.param_groups for p in group["params"]
-        ]
-        seen = {"world": torch.distributed.get_world_size(), "weights": torch.cat(weights)}
-        torch.save(seen, f"rank-{torch.distributed.get_rank()}.pt")
-
-    register_optimizer_step_post_hook(record)
+    for name in os.environ.get("STAND_INS", "").split():
+        getattr(import_module("in_each_rank"), name)()
