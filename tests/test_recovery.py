@@ -13,6 +13,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+import tiny
 import uvicorn
 from conftest import RULES_ALONE, assistant, read_json, sets, write_rows
 from servers import Http, chat_judge, chat_reply, last_message, reasoning_teacher
@@ -22,6 +23,7 @@ from autorule.cli import main
 from autorule.integrations.batcher import Batcher
 from autorule.integrations.server import build_app
 
+ROLES = ("teacher", "judge", "evaluator")
 RULES = "The reply says Thank.\nThe reply says Sorry.\nThe reply says minutes.\n"
 
 
@@ -31,6 +33,10 @@ def evaluator_or_policy(body):
 
 
 def everyone(body):
+    if "input" in body:
+        return {"data": [{"probs": [sum(body["input"]) % 17]}]}
+    if body["model"] == "judge" and "says ee" in last_message(body):
+        return chat_reply(["Yes", "No"][len(last_message(body)) % 2])
     scripts = {"teacher": reasoning_teacher, "judge": chat_judge}
     return scripts.get(body["model"], evaluator_or_policy)(body)
 
@@ -67,19 +73,21 @@ def flaky(serve):
 
 
 def settings(url, out):
-    roles = {
-        role: {"model": role, "url": url, "retries": 0, "concurrency": 64}
-        for role in ("teacher", "judge", "evaluator")
-    }
+    roles = {role: {"model": role, "url": url, "retries": 0, "concurrency": 64} for role in ROLES}
     roles["judge"]["cache_dir"] = f"{out}-cache"
     sizes = {"extract__pairs": 24, "data__max_select": 12, "data__max_test": 4}
     others = {"select__strict": False, "audit__probe_prompts": 2, "extract__embedder": None}
     return [f"--out={out}", *sets(**roles, **sizes, **others, data__source="helpdesk")]
 
 
+def command_for(stage, url):
+    own = {"extract": [], "eval": ["--rules=rules.txt", f"--policy=policy@{url}"]}
+    return [stage, *own.get(stage, ["--rules=rules.txt"])]
+
+
 def files(stage):
     return {
-        path.name: path.read_text()
+        path.name: path.read_bytes()
         for path in Path(stage).rglob("*")
         if path.is_file() and path.name != "stage.json"
     }
@@ -87,8 +95,7 @@ def files(stage):
 
 @pytest.mark.parametrize("stage", ["extract", "select", "audit", "eval"])
 def test_one_rerun_mends_an_outage(autorule, flaky, stage):
-    own = {"extract": [], "eval": ["--rules=rules.txt", f"--policy=policy@{flaky.url}"]}
-    command = [stage, *own.get(stage, ["--rules=rules.txt"])]
+    command = command_for(stage, flaky.url)
     autorule(*command, *settings(flaky.url, "whole"))
     needed, third = flaky.answered, flaky.calls // 3
 
@@ -130,23 +137,52 @@ def test_training_waits_for_one_rerun_but_no_more(autorule, serve, tiny_config):
     assert "extract: already finished" in autorule(*command).err  # The policy was trained on it.
 
 
-def test_a_killed_audit_repeats_only_the_calls_in_flight(autorule, serve):
-    Path("rules.txt").write_text(RULES)
-    answered = Counter()
+@pytest.mark.parametrize("stage", ["extract", "select", "audit", "eval"])
+def test_a_killed_stage_repeats_only_the_calls_in_flight(autorule, flaky, serve, stage):
+    def killing(body):
+        if flaky.calls == last_call:
+            process.send_signal(signal.SIGKILL)
+        return flaky(body)
 
-    def judge(body):
-        answered[json.dumps(body)] += body["temperature"] == 0
-        if answered.total() == 40:
-            audit.send_signal(signal.SIGKILL)
-        return chat_judge(body)
+    last_call, url = None, serve(killing).url
+    command = [*command_for(stage, url), *sets(**{f"{role}__concurrency": 2 for role in ROLES})]
+    autorule(command[0], *settings(url, "whole"), *command[1:])
+    needed, last_call = flaky.answered, flaky.calls * 2 // 3
 
-    command = ["audit", "--rules=rules.txt", *settings(serve(judge).url, "run")]
-    command += sets(judge__concurrency=4, data__max_test=12)
-    audit = subprocess.Popen([sys.executable, "-m", "autorule", *command])
-    assert audit.wait() == -signal.SIGKILL
+    flaky.reset()
+    command = [command[0], *settings(url, "broken"), *command[1:]]
+    process = subprocess.Popen([sys.executable, "-m", "autorule", *command])
+    assert process.wait() == -signal.SIGKILL
     autorule(*command)
-    assert answered.total() > 72
-    assert sum(count > 1 for count in answered.values()) <= 4
+    assert files(f"broken/{stage}") == files(f"whole/{stage}")
+    assert (flaky.answered - needed).total() <= 2
+
+
+@pytest.mark.parametrize("stage", ["rm", "distill"])
+def test_one_rerun_mends_a_training_stage(autorule, flaky, tiny_config, cross_encoder, stage):
+    def train(out):
+        served = {"url": flaky.url, "retries": 0, "concurrency": 256}
+        own = {
+            "rm": sets(reward_model={"model": ready, **served}),
+            "distill": sets(distill={"enabled": True, "base": cross_encoder, "samples": 40}),
+        }
+        judge = sets(judge={"model": "judge", "cache_dir": f"{out}-cache", **served})
+        flags = ["--config", tiny_config, "--rules=e.txt", f"--stage={stage}", f"--out={out}"]
+        return ["train", *flags, *judge, *own[stage], *sets(sft__enabled=False)]
+
+    Path("e.txt").write_text("The reply says ee.\n")
+    ready = tiny.save("ready", tiny.chat_tokenizer(), "llama", classifier=True, num_labels=1)
+    autorule(*train("whole"))
+    needed, third = flaky.answered, flaky.calls // 3
+
+    flaky.reset(down=range(third, 2 * third))
+    with pytest.raises(SystemExit):
+        main(train("broken"))
+    assert flaky.lost
+    flaky.mend()
+    autorule(*train("broken"))
+    assert files(f"broken/{stage}") == files(f"whole/{stage}")
+    assert flaky.answered == needed
 
 
 def test_no_odd_rollout_ends_training():

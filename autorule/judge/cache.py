@@ -7,7 +7,9 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any, Self
 
+from autorule.core.config import JudgeConfig
 from autorule.core.errors import first_line
 from autorule.core.logs import logger
 
@@ -15,8 +17,12 @@ FILE_NAME = "verdicts-v1.sqlite"  # A new format takes a new name, so releases c
 
 _BUSY_SECONDS = 10
 _KEYS_A_QUERY = 500
+_COLUMNS = {
+    "verdicts": "probability REAL NOT NULL, shortened INTEGER NOT NULL",
+    "reasons": "reason TEXT NOT NULL",
+}
 
-# The probability, and whether the conversation was shortened.
+# The probability, or a served reward model's score, and whether the conversation was shortened.
 Entry = tuple[float, bool]
 
 
@@ -25,29 +31,46 @@ class VerdictCache:
         self._folder = folder
         self._warned = False
 
+    @classmethod
+    def of(cls, settings: JudgeConfig) -> Self | None:
+        return cls(settings.cache_dir) if settings.cache else None
+
     def read(self, keys: Sequence[str]) -> dict[str, Entry]:
-        found = {}
-        try:
-            with self._transaction() as database:
-                for start in range(0, len(keys), _KEYS_A_QUERY):
-                    part = keys[start : start + _KEYS_A_QUERY]
-                    query = f"SELECT * FROM verdicts WHERE key IN ({','.join('?' * len(part))})"
-                    for key, probability, shortened in database.execute(query, part):
-                        found[key] = (probability, bool(shortened))
-        except (sqlite3.Error, OSError) as error:
-            self._complain(error)
-        return found
+        return {key: (value, bool(cut)) for key, value, cut in self._select("verdicts", keys)}
 
     def write(self, entries: Mapping[str, Entry]) -> None:
-        rows = [(key, *entry) for key, entry in entries.items()]
+        self._insert("verdicts", [(key, *entry) for key, entry in entries.items()])
+
+    def read_reasons(self, keys: Sequence[str]) -> dict[str, str]:
+        return dict(self._select("reasons", keys))
+
+    def write_reason(self, key: str, reason: str) -> None:
+        self._insert("reasons", [(key, reason)])
+
+    def _select(self, table: str, keys: Sequence[str]) -> list[Any]:
+        rows = []
         try:
-            with self._transaction() as database:
-                database.executemany("INSERT OR REPLACE INTO verdicts VALUES (?, ?, ?)", rows)
+            with self._transaction(table) as database:
+                for start in range(0, len(keys), _KEYS_A_QUERY):
+                    part = keys[start : start + _KEYS_A_QUERY]
+                    query = f"SELECT * FROM {table} WHERE key IN ({_slots(part)})"
+                    rows += database.execute(query, part).fetchall()
+        except (sqlite3.Error, OSError) as error:
+            self._complain(error)
+        return rows
+
+    def _insert(self, table: str, rows: Sequence[tuple[Any, ...]]) -> None:
+        if not rows:
+            return
+        try:
+            with self._transaction(table) as database:
+                statement = f"INSERT OR REPLACE INTO {table} VALUES ({_slots(rows[0])})"
+                database.executemany(statement, rows)
         except (sqlite3.Error, OSError) as error:
             self._complain(error)
 
     @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
+    def _transaction(self, table: str) -> Iterator[sqlite3.Connection]:
         """A connection for each use, since none may cross a thread or a fork."""
         folder = Path(self._folder).expanduser() if self._folder else _private_temporary_folder()
         folder.mkdir(parents=True, exist_ok=True)
@@ -55,9 +78,8 @@ class VerdictCache:
             # A write for each answer must be cheap. It outlives a kill, if not a power cut.
             database.execute("PRAGMA synchronous = OFF")
             database.execute(
-                "CREATE TABLE IF NOT EXISTS verdicts "
-                "(key TEXT PRIMARY KEY, probability REAL NOT NULL, shortened INTEGER NOT NULL) "
-                "WITHOUT ROWID"
+                f"CREATE TABLE IF NOT EXISTS {table} "
+                f"(key TEXT PRIMARY KEY, {_COLUMNS[table]}) WITHOUT ROWID"
             )
             yield database
 
@@ -68,6 +90,10 @@ class VerdictCache:
                 f"again. Delete {FILE_NAME}, or set judge.cache_dir to a local folder."
             )
         self._warned = True
+
+
+def _slots(values: Sequence[Any]) -> str:
+    return ",".join("?" * len(values))
 
 
 def _private_temporary_folder() -> Path:

@@ -65,7 +65,7 @@ def load_judge(
     judge = RuleJudge(
         back_end,
         fingerprint=digest([back_end.cache_name, details, judge_settings(settings)]),
-        cache=VerdictCache(settings.cache_dir) if settings.cache else None,
+        cache=VerdictCache.of(settings),
         is_remote=endpoint is not None,
         is_generative=not is_entailment,
         cached_as=statements.cached_as if is_entailment else str,

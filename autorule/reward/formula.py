@@ -28,19 +28,19 @@ class Coefficients:
     credit_truncated: bool = True
     relative_length: float = 0
     favour_unmet: bool = False
+    length_in: str = "tokens"
 
 
 class Lengths(NamedTuple):
-    """In the policy's tokens."""
-
-    free: float = 0  # Nothing is gained by being shorter than this.
-    limit: int | None = None  # A reply that reaches it is truncated.
+    free: float = 0  # Nothing is gained by being shorter than this, in the unit of `length_in`.
+    limit: int | None = None  # A reply that reaches this many tokens is truncated.
 
 
 class Rollouts(NamedTuple):
     """What only a trainer knows of each reply."""
 
     tokens: np.ndarray
+    characters: np.ndarray
     groups: np.ndarray  # Equal for replies to one prompt.
     lengths: Lengths
 
@@ -49,7 +49,8 @@ class Rollouts(NamedTuple):
         cls, responses: Sequence[Response], tokens: Sequence[int], lengths: Lengths
     ) -> "Rollouts":
         _, groups = np.unique([digest(each.prompt) for each in responses], return_inverse=True)
-        return cls(np.array(tokens), groups, lengths)
+        characters = [len(each.text) for each in responses]
+        return cls(np.array(tokens), np.array(characters), groups, lengths)
 
 
 def reward(
@@ -83,7 +84,7 @@ def reward(
     if rollouts and not c.credit_truncated:
         credit = credit * (rollouts.tokens < (rollouts.lengths.limit or np.inf))
     if rollouts and c.relative_length:
-        credit = credit * _brevity(rollouts, c.relative_length)
+        credit = credit * _brevity(rollouts, c)
     total = (0 if standard is None else standard) + c.alpha * (credit - penalties) + c.beta
     if rollouts and c.free_tokens:
         total -= np.maximum(0, rollouts.tokens / c.free_tokens - 1) / 2
@@ -116,11 +117,12 @@ def _favouring_unmet(verdicts: Verdicts, c: Coefficients) -> Verdicts:
     return verdicts.for_rules([r.model_copy(update={"weight": r.weight * n}) for r, n in reweighed])
 
 
-def _brevity(rollouts: Rollouts, strength: float) -> np.ndarray:
+def _brevity(rollouts: Rollouts, c: Coefficients) -> np.ndarray:
     """1 at the group's mean length. As a factor, it gives nothing for a short and useless reply."""
-    tokens, groups = np.maximum(rollouts.tokens, max(1, rollouts.lengths.free)), rollouts.groups
-    usual = (np.bincount(groups, tokens) / np.bincount(groups))[groups]
-    return (1 + strength) / (1 + strength * tokens / usual)
+    lengths = rollouts.tokens if c.length_in == "tokens" else rollouts.characters
+    lengths, groups = np.maximum(lengths, max(1, rollouts.lengths.free)), rollouts.groups
+    usual = (np.bincount(groups, lengths) / np.bincount(groups))[groups]
+    return (1 + c.relative_length) / (1 + c.relative_length * lengths / usual)
 
 
 def _kept_above(bound: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from autorule.core import gaps
 from autorule.core.chat import ChatEncoder, Response, cut_middle, share_budget
 from autorule.core.config import RewardModelConfig
 from autorule.core.errors import RequestError, UsageError
+from autorule.core.files import digest
 from autorule.core.hardware import Hardware
 from autorule.core.models import (
     Pretrained,
@@ -20,6 +21,7 @@ from autorule.core.models import (
     is_classifier,
     load_for_inference,
 )
+from autorule.judge.cache import VerdictCache
 from autorule.llm import Endpoint
 from autorule.llm.replies import MALFORMED
 
@@ -128,9 +130,12 @@ class RewardModel:
 class ServedRewardModel:
     """Sends token ids, so that the server sees just what the model would see in this process."""
 
-    def __init__(self, source: Pretrained, config: RewardModelConfig) -> None:
+    def __init__(
+        self, source: Pretrained, config: RewardModelConfig, cache: VerdictCache | None
+    ) -> None:
         require_reward_model(source)
-        self._endpoint = Endpoint(config, "reward_model")
+        self._endpoint, self._cache = Endpoint(config, "reward_model"), cache
+        self._fingerprint = digest([source.identity, config.url, config.extra_body])
         limit = min(
             config.max_tokens, self._endpoint.card.get("max_model_len") or config.max_tokens
         )
@@ -140,10 +145,24 @@ class ServedRewardModel:
 
     def score(self, responses: Sequence[Response]) -> np.ndarray:
         """NaN where the call failed."""
+        keys, known, lacking = self.look_up(responses)
+        asked = list(lacking)
+        for at, score in self._endpoint.each(self._one, list(lacking.values())):
+            gaps.note([score])
+            known[asked[at]] = np.nan if isinstance(score, str) else score
+            if self._cache and np.isfinite(known[asked[at]]):
+                self._cache.write({asked[at]: (known[asked[at]], False)})
+        return np.array([known[key] for key in keys])
+
+    def look_up(
+        self, responses: Sequence[Response]
+    ) -> tuple[list[str], dict[str, float], dict[str, list[int]]]:
+        """Each response's key, the saved scores, and the tokens of those that have none."""
         inputs = [self._encoder.encode(response)[0]["input_ids"] for response in responses]
-        found = [score for _, score in sorted(self._endpoint.each(self._one, inputs))]
-        gaps.note(found)
-        return np.array([np.nan if isinstance(each, str) else each for each in found])
+        keys = [digest(tokens) + self._fingerprint for tokens in inputs]
+        saved = self._cache.read(keys) if self._cache else {}
+        lacking = {key: each for key, each in zip(keys, inputs, strict=True) if key not in saved}
+        return keys, {key: score for key, (score, _) in saved.items()}, lacking
 
     def _one(self, tokens: list[int]) -> float | str:
         # By default a sigmoid is applied to the score.

@@ -11,16 +11,16 @@ from typing import Any, Self
 import numpy as np
 
 from autorule.core.chat import Response, as_scored
-from autorule.core.config import Config, RewardModelConfig
+from autorule.core.config import Config
 from autorule.core.errors import UsageError
 from autorule.core.files import digest
-from autorule.core.hardware import Detect
 from autorule.core.logs import logger
 from autorule.core.models import Pretrained
 from autorule.core.prompts import Prompt
 from autorule.core.run import Recipe, Run
 from autorule.data import Splits, load_splits, to_response
 from autorule.judge import RuleJudge, Verdicts, judge_identity, judge_settings, load_judge
+from autorule.judge.cache import VerdictCache
 from autorule.judge.loading import student_of
 from autorule.reward import formula
 from autorule.reward.calibration import Calibration, Scorer
@@ -72,7 +72,7 @@ class RuleReward:
             settings.alpha, settings.beta, settings.max_missing, scale.mean, scale.std, floor,
             free_tokens=config.grpo.length_penalty, probabilities=settings.probabilities,
             credit_truncated=settings.credit_truncated, relative_length=settings.relative_length,
-            favour_unmet=settings.favour_unmet,
+            favour_unmet=settings.favour_unmet, length_in=settings.length_in,
         )  # fmt: skip
 
     def with_rules(self, rules: Sequence[Rule]) -> Self:
@@ -168,18 +168,18 @@ def reward_model_source(config: Config) -> Pretrained | None:
     return None
 
 
-def load_scorer(source: Pretrained, settings: RewardModelConfig, hardware: Detect) -> Scorer:
+def load_scorer(source: Pretrained, config: Config) -> Scorer:
     from autorule.reward.model import RewardModel, ServedRewardModel
 
-    if settings.url:
-        return ServedRewardModel(source, settings)
-    return RewardModel(source, settings, hardware())
+    if config.reward_model.url:
+        return ServedRewardModel(source, config.reward_model, VerdictCache.of(config.judge))
+    return RewardModel(source, config.reward_model, config.hardware())
 
 
 def _load_reward_model(config: Config, splits: Splits | None) -> tuple[Scorer | None, Calibration]:
     if not (source := reward_model_source(config)):
         return None, Calibration()
-    model = load_scorer(source, config.reward_model, config.hardware)
+    model = load_scorer(source, config)
     if config.out and (run := Run(config.out)).stage("rm").finished:
         measured = run.stage("rm").record()["models"].get("reward_model")
         if not config.reward_model.model or measured == source.identity:

@@ -129,7 +129,7 @@ class RewardModelling:
         return counts
 
     def _measure(self, source: Pretrained) -> None:
-        model = load_scorer(source, self._config.reward_model, self._config.hardware)
+        model = load_scorer(source, self._config)
         include_thinking = self._config.reward.include_thinking
         Calibration.fit(model, self._splits, include_thinking).save(self._run.calibration)
         accuracy = None
