@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import SHARED_DATA, read_json, read_rows, sets, write_rows
+from conftest import SHARED_DATA, assistant, read_json, read_rows, sets, user, write_rows
 from servers import Http, between, chat_judge, chat_reply, last_message
 
 PROMPTS = [{"prompt": f"Question {n}"} for n in range(10)]
@@ -235,5 +235,24 @@ def test_the_report_leaves_users_names_alone(autorule, evaluate, serve, saying, 
     autorule("audit", "--out=run", "--dataset=helpdesk")
     autorule("report", "run")
     page = Path("run/report.html").read_text()
-    assert "against before-tuning" in page
+    assert "than before-tuning" in page
     assert "<button>before-tuning</button></th>" in page
+
+
+def test_two_files_of_replies_are_compared_with_no_model_of_ours(autorule, serve):
+    questions = [[user("Hi"), assistant("Hello"), user(f"Question {n}")] for n in range(25)]
+    write_rows("old.jsonl", [{"prompt": each, "response": "plain"} for each in questions])
+    write_rows("new.jsonl", [{"messages": [*each, assistant("alpha")]} for each in questions[::-1]])
+    evaluator = ["--evaluator-url", serve(prefers_alpha).url]
+    autorule("eval", "--policy=old.jsonl", "--policy=new.jsonl", *evaluator, "--out=run")
+    metrics = read_json("run/eval/metrics.json")
+    versus = metrics["policies"]["new.jsonl"]["versus"]
+    assert (metrics["baseline"], versus["n"], versus["win_rate"]) == ("old.jsonl", 25, 100)
+    assert 80 < versus["lc_win_rate_interval"][0] < 95
+    autorule("report", "run")
+    assert "new.jsonl is better than old.jsonl" in Path("run/report.html").read_text()
+
+    Path("a.csv").write_text("Prompt;Response\nOne;alpha\nTwo;plain\n")
+    Path("b.csv").write_text("Question,Answer\nTwo,plain\nOne,plain\n")
+    autorule("eval", "--policy=a.csv", "--baseline=b.csv", *evaluator, "--out=sheets")
+    assert read_json("sheets/eval/metrics.json")["policies"]["a.csv"]["versus"]["win_rate"] == 75

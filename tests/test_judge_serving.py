@@ -144,3 +144,13 @@ def test_compare_layouts_counts_the_verdicts_that_differ(score, serve):
     report = json.loads(score("--judge-url", serve(script).url, command="compare-layouts").out)
     assert (report["verdicts"], report["agreement"]["value"]) == (4, 0.75)
     assert report["pass_rates"] == {"conversation_first": 0.5, "rule_first": 0.75}
+
+
+@pytest.mark.parametrize(("count", "sizes"), [(1024, [1024]), (1025, [1024, 1])])
+def test_a_request_keeps_within_vllms_limit_on_prompts(serve_vllm, count, sizes):
+    server = serve_vllm()
+    rules = [f"Rule {n} says {'alpha' if n == count - 1 else 'beta'}." for n in range(count)]
+    reward = Reward.from_rules(rules, judge_url=server.url, overrides=BARE_JUDGE)
+    (row,) = reward.score(["Hi"], ["alpha"])
+    assert [len(body["prompt"]) for body in server.requests] == sizes
+    assert list(row["verdicts"].values()) == [0] * (count - 1) + [1]

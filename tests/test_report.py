@@ -1,9 +1,14 @@
+import copy
+import json
 import os
+import shlex
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from conftest import read_rows, sets, write_rows
+from conftest import read_rows, sets, user, write_rows
+from huggingface_hub import ModelCard
 from playwright.sync_api import sync_playwright
 from servers import chat_judge, reasoning_teacher
 
@@ -28,16 +33,33 @@ def finished_run(autorule, tiny_config, serve):
     return Path("run/report.html").absolute()
 
 
-@pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium")
-def test_the_report_works_in_a_browser(finished_run, monkeypatch):
-    monkeypatch.delenv("TMPDIR")  # Chromium puts a socket there, and a test's path is too long.
+@pytest.fixture
+def browser():
+    if not CHROMIUM and not os.environ.get("CI"):
+        pytest.skip("needs Chromium")
+    # Chromium puts a socket in TMPDIR, and a test's path is too long.
+    variables = {name: value for name, value in os.environ.items() if name != "TMPDIR"}
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=CHROMIUM).new_page()
-        requests, complaints = [], []
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("console", lambda message: complaints.append(message.text))
-        page.on("pageerror", complaints.append)
-        page.goto(finished_run.as_uri())
+        yield playwright.chromium.launch(executable_path=CHROMIUM, env=variables)
+
+
+@contextmanager
+def opened(browser, report, width=1280):
+    page = browser.new_page(viewport={"width": width, "height": 800})
+    requests, complaints = set(), []
+    page.on("request", lambda request: requests.add(request.url))
+    page.on("console", lambda message: complaints.append(message.text))
+    page.on("pageerror", complaints.append)
+    page.goto(report.absolute().as_uri())
+    yield page
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.title() == "AutoRule: run"
+    assert (requests, complaints) == ({report.absolute().as_uri()}, [])
+
+
+def test_the_report_works_in_a_browser(finished_run, browser):
+    with opened(browser, finished_run) as page:
+        assert "The trained policy is not shown to be better" in page.inner_text(".outcome")
 
         def rules():
             return page.locator("table.rules button.reveal").all_inner_texts()
@@ -57,10 +79,94 @@ def test_the_report_works_in_a_browser(finished_run, monkeypatch):
         assert "Noticed: thank" in chain.inner_text()
 
         assert page.locator(".reply").first.inner_text() == SCRIPT
-        assert page.title() == "AutoRule: run"
         assert "echo" in page.locator("table.rules td.flag").first.inner_text()
         assert page.locator("svg polyline").count() == 6
-        assert (requests, complaints) == ([finished_run.as_uri()], [])
+
+
+def test_from_5000_pairs_to_marks_to_a_check_of_the_judge(
+    autorule, serve_vllm, rules_file, browser
+):
+    words = ["alpha", "beta", "alpha beta", "plain", "</script>" + SCRIPT + "w" * 300]
+    pairs = [
+        {
+            "prompt": f"Question {n}.",
+            "chosen": f"{words[n % 5]} one",
+            "rejected": f"{words[n % 3]} two",
+        }
+        for n in range(40)
+    ]
+    write_rows("data/test.jsonl", pairs)
+    write_rows(
+        "data/train.jsonl", [pair | {"prompt": f"Train {n}"} for n, pair in enumerate(pairs)]
+    )
+    flags = ["--dataset=data", "--rules", rules_file, "--judge-url", serve_vllm().url, "--out=run"]
+    autorule("audit", *flags, *sets(audit__probe_prompts=0))
+    judged = sorted(
+        read_rows("run/audit/verdicts.jsonl"),
+        key=lambda row: int(row["prompt"][0]["content"][9:-1]),
+    )
+    rows = [
+        copy.deepcopy(judged[n % 40]) | {"prompt": [user(f"Question {n}.")]} for n in range(5000)
+    ]
+    alpha = next(iter(rows[0]["chosen"]["verdicts"]))
+    rows[4000]["chosen"]["probabilities"][alpha] = 0.51
+    write_rows("run/audit/verdicts.jsonl", rows)
+    autorule("report", "run")
+
+    for width in (375, 1280):
+        with opened(browser, Path("run/report.html"), width) as page:
+            assert page.inner_text("#found").startswith("5,000 of 5,000")
+            page.select_option("#rule", label="The reply says alpha.")
+            page.select_option("#verdict", "True only of rejected")
+            wanted = sum(
+                r["rejected"]["verdicts"][alpha] > r["chosen"]["verdicts"][alpha] for r in rows
+            )
+            assert page.inner_text("#found").startswith(f"{wanted:,} of")
+            page.select_option("#verdict", "Any")
+            page.fill("#search", "question 4964.")
+            assert page.locator(".reply").all_inner_texts() == [words[4] + " one", "beta two"]
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+            page.fill("#search", "")
+
+            page.click("#mark-tab")
+            assert "Question 4000." in page.inner_text("#case")
+            for key in "w" + "r" * 11 + "su" + "wu":
+                page.keyboard.press(key)
+            page.reload()
+            page.click("#mark-tab")
+            assert page.inner_text("#marked").startswith("12 marked")
+            assert "Question 4000." not in page.inner_text("#case")
+            with page.expect_download() as download:
+                page.click("#download")
+            download.value.save_as("labels.jsonl")
+            command = shlex.split(page.inner_text("#command"))
+
+    assert {
+        "prompt": [user("Question 4000.")],
+        "response": "alpha one",
+        "labels": {alpha: 0},
+    } in read_rows("labels.jsonl")
+    checked = json.loads(autorule(*command[1:], "--json").out)["rules"][alpha]
+    assert (checked["n"], len(checked["disagreements"])) == (12, 1)
+
+
+def test_the_model_has_a_card_that_keeps_the_users_edits(finished_run, autorule, tmp_path):
+    file = Path("run/grpo/model/README.md")
+    card = ModelCard.load(file)
+    assert card.data.library_name == "transformers"
+    for part in (
+        "The reply thanks the user",
+        "pairs of helpdesk",
+        "10 x the rule score -7.5",
+        "it wins",
+    ):
+        assert part in card.text
+    assert str(tmp_path.parent) not in card.text
+
+    file.write_text(edited := file.read_text().replace("trained on rules", "my own"))
+    shutil.rmtree("run/eval")
+    autorule("eval", "--out=run")
+    assert file.read_text() == edited
 
 
 def test_partial_runs_side_by_side_and_without_text(finished_run, autorule):

@@ -11,7 +11,7 @@ from autorule.core.errors import UsageError
 from autorule.core.files import digest
 from autorule.core.logs import check_failures, progress
 from autorule.data import PreferencePair, Split, Splits
-from autorule.data.pairs import position
+from autorule.data.pairs import both_sides, position
 from autorule.judge import Verdicts
 from autorule.reward import RuleReward
 from autorule.rules import Rule, RuleSet
@@ -31,7 +31,7 @@ class Evidence:
     @classmethod
     def gather(cls, reward: RuleReward, pairs: Sequence[PreferencePair], label: str) -> "Evidence":
         size = _PAIRS_A_CALL["remote" if reward.judge.is_remote else "local"]
-        responses = [r for pair in pairs for r in (pair.chosen_response, pair.rejected_response)]
+        responses = both_sides(pairs)
         starts = range(0, len(responses), 2 * size)
         parts = [
             reward.observe(responses[start : start + 2 * size])
@@ -50,13 +50,17 @@ class Evidence:
 
     @cached_property
     def prompts(self) -> np.ndarray:
-        """A number for each pair's prompt. Pairs with one prompt are not independent."""
-        return np.unique([digest(pair.prompt) for pair in self.pairs], return_inverse=True)[1]
+        return prompt_numbers([pair.prompt for pair in self.pairs])
 
     @cached_property
     def length_margins(self) -> np.ndarray:
         """How many more characters the chosen reply has. Words would miscount Chinese."""
         return margins(np.array([len(response.text) for response in self.responses], float))
+
+
+def prompt_numbers(prompts: Sequence[object]) -> np.ndarray:
+    """Equal for equal prompts, whose pairs are not independent."""
+    return np.unique([digest(each) for each in prompts], return_inverse=True)[1]
 
 
 def margins(rows: np.ndarray) -> np.ndarray:

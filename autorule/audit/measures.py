@@ -1,6 +1,6 @@
 """What an audit says of each rule, of the set and of the judge. `docs/audit.md` has the terms."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,10 +9,13 @@ from scipy.special import expit
 
 from autorule.audit.evidence import Evidence, margins
 from autorule.core import stats
+from autorule.core.chat import Response
 from autorule.core.logs import progress
 from autorule.judge import RuleJudge
 from autorule.judge.backends.chat import ChatJudge
+from autorule.judge.forecast import JudgeForecast
 from autorule.reward import RuleReward
+from autorule.rules import Rule
 
 _EXAMPLES = 2
 _REFITS, _NEWTON_STEPS = 1000, 30
@@ -147,13 +150,18 @@ def determinism(judge: RuleJudge, evidence: Evidence) -> stats.Estimate | None:
     if only_words and isinstance(judge.back_end, ChatJudge):
         responses = evidence.responses[0::2][:_SAMPLED_PAIRS]
         sampling = replace(judge, back_end=judge.back_end.sampling())
-        repeats = [  # Each is cached apart.
-            replace(sampling, fingerprint=f"{judge.fingerprint}, draw {number}")
-            .judge(responses, rules)
-            .probabilities
+        repeats = [
+            sampling.for_draw(number).judge(responses, rules).probabilities
             for number in progress(range(_REPEATS), "determinism", _REPEATS)
         ]
         yes_share = np.ma.masked_invalid(repeats).mean(axis=0).filled(np.nan)
         prompts = evidence.prompts[:_SAMPLED_PAIRS]
     majority = np.ma.masked_invalid(np.maximum(yes_share, 1 - yes_share))
     return stats.over_prompts(majority.mean(axis=1).filled(np.nan), prompts, lowest=0.5)
+
+
+def foresee_determinism(
+    judge: JudgeForecast, chosen: Sequence[Response], rules: Sequence[Rule]
+) -> None:
+    judged = [rule.unconditional for rule in rules if rule.check is None]
+    judge.add_draws("determinism", chosen[:_SAMPLED_PAIRS], judged, _REPEATS)

@@ -16,7 +16,9 @@ from autorule.core.run import FORMAT, Recipe, Run
 from autorule.data import PreferencePair, Split, Splits
 from autorule.data.pairs import position
 from autorule.judge import judge_identity, judge_settings, load_judge
+from autorule.llm.forecast import Forecast
 from autorule.reward import RuleReward, reward_recipe
+from autorule.reward.forecast import RewardForecast
 from autorule.reward.reward import named_rules
 from autorule.rules.ruleset import Rule, RuleSet, SelectionRecord, distinct
 
@@ -52,6 +54,23 @@ class Selection:
         if self._config.select.keep:
             inputs["keep"] = self._candidates.hash
         return reward_recipe(self._config, self._candidates).extended(settings, inputs)
+
+    def foresee(self, forecast: Forecast) -> None:
+        config, splits, rules = self._config, self._splits, self._candidates
+        reward = RewardForecast(config, forecast, splits)
+        reward.add_pairs(
+            "select", unseen(self._parent, splits, splits.select, selected_too=False), rules.rules
+        )
+        reward.add_pairs("test", unseen(rules, splits, splits.test, selected_too=True), rules.rules)
+        if searched := config.select.refine * config.extract.pairs * _SEARCHED_PER_MISTAKE:
+            pool = splits.train.sample(
+                searched, [config.seed, "refine"], config.extract.max_pair_chars
+            )
+            reward.add_pairs("find mistakes", pool.pairs, rules.rules)
+            forecast.note(
+                "Refinement is counted as if every rule were kept. Each rule that it proposes is "
+                "judged on the select pairs too."
+            )
 
     def mistakes(self, count: int) -> Split:
         """Training pairs, new each time, where the rules kept so far do not pick the winner."""

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from autorule.audit import measures
+from autorule.audit import measures, revisions
 from autorule.audit.conclusion import conclude
-from autorule.audit.evidence import Evidence, Holdout, hold_out
+from autorule.audit.evidence import Evidence, Holdout, hold_out, prompt_numbers
 from autorule.audit.measures import determinism, measure_rules
-from autorule.audit.probes import run_probes
+from autorule.audit.probes import foresee_probes, run_probes
 from autorule.core import stats
 from autorule.core.config import Config
 from autorule.core.files import digest, write_json, write_jsonl
@@ -15,8 +15,12 @@ from autorule.core.logs import logger
 from autorule.core.prompts import Prompt
 from autorule.core.run import FORMAT, Recipe, Run
 from autorule.data import Splits
+from autorule.data.pairs import both_sides
 from autorule.judge import judge_identity
+from autorule.llm.forecast import Forecast
 from autorule.reward import RuleReward, reward_model_source, reward_recipe
+from autorule.reward.forecast import RewardForecast
+from autorule.reward.reward import named_rules
 from autorule.rules import RuleSet
 
 PAPER_TARGETS = {"mean_agreement": 0.7, "determinism": 0.8, "transfer": 0.6}
@@ -40,13 +44,25 @@ class Audit:
         inputs = {"pairs": pairs, **self._splits.checklist_inputs}
         return reward_recipe(self._config).extended({"audit": settings}, inputs)
 
+    def foresee(self, forecast: Forecast) -> None:
+        config, pairs = self._config, self._holdout().pairs
+        reward, rules = RewardForecast(config, forecast, self._splits), named_rules(config).rules
+        reward.add_pairs("audit", pairs, rules)
+        responses, prompts = (
+            reward.as_scored(both_sides(pairs)),
+            prompt_numbers([p.prompt for p in pairs]),
+        )
+        foresee_probes(reward.judge, responses[1::2], prompts, rules, config.audit.probe_prompts)
+        measures.foresee_determinism(reward.judge, responses[0::2], rules)
+
     def execute(self) -> Audited:
         config, held = self._config, self._holdout()
         if held.left_out:
             logger.info(
                 f"Leaving out {held.left_out} pairs whose prompts the rules were made from."
             )
-        reward = RuleReward(config, splits=self._splits)
+        revisions.set_aside(self._run, rule_set := named_rules(config))
+        reward = RuleReward(config, revisions.versioned(self._run, rule_set), self._splits)
         evidence = Evidence.gather(reward, held.pairs, "audit")
         rules = measure_rules(evidence)
         if config.audit.probe_prompts:

@@ -9,7 +9,8 @@ import sys
 from collections.abc import Sequence
 from contextvars import copy_context
 from importlib import metadata
-from typing import Annotated
+from inspect import signature
+from typing import Annotated, Any
 
 import typer
 from tqdm import tqdm
@@ -24,42 +25,45 @@ from autorule.cli import (
     rules,
     score,
     serve,
+    spending,
     stages,
 )
 from autorule.core.errors import AutoRuleError
 from autorule.core.logs import logger, printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (
-    stages.run,
-    stages.init,
-    stages.extract,
-    audit.audit,
-    audit.select,
-    stages.train,
-    stages.prefetch,
-    score.score,
-    score.compare_layouts,
-):
-    app.command()(command)
-app.command("eval")(evaluate.evaluate)
-app.command()(evaluate.winrate)
-app.command()(evaluate.report)
-app.add_typer(arithmetic.app, name="arithmetic")
-app.add_typer(data.app, name="data")
-app.add_typer(judge.app, name="judge")
-app.add_typer(rules.app, name="rules")
-app.add_typer(serve.app, name="serve")
+_JOBS: dict[str, list[Any]] = {
+    "All at once": [stages.run, stages.init],
+    "Understand pairs, and find rules": [
+        data.app,
+        stages.extract,
+        audit.select,
+        audit.audit,
+        rules.app,
+    ],
+    "Judge replies": [score.score, score.rank, judge.app, score.compare_layouts],
+    "Train": [stages.train, serve.app, stages.prefetch, arithmetic.app],
+    "Evaluate": [evaluate.evaluate, evaluate.winrate, evaluate.report],
+}
+for job, commands in _JOBS.items():
+    for each in commands:
+        if isinstance(each, typer.Typer):
+            app.add_typer(each, rich_help_panel=job)
+        else:
+            app.command("eval" if each is evaluate.evaluate else None, rich_help_panel=job)(each)
 _READ_NO_TEXT = (stages.init, evaluate.report, serve.wait, arithmetic.solve)
 for group in (app, arithmetic.app, data.app, judge.app, rules.app, serve.app):
     for entry in group.registered_commands:
         if entry.callback and entry.callback not in _READ_NO_TEXT:
+            if group is not serve.app and "dry_run" in signature(entry.callback).parameters:
+                entry.callback = spending.with_caps(entry.callback)
             entry.callback = options.with_encoding(entry.callback)
 
 _LIBRARY_DEFAULTS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
     "TRANSFORMERS_VERBOSITY": "error",
+    "THP_MEM_ALLOC_ENABLE": "1",  # Huge pages. Page faults took a third of a GRPO step on a CPU.
 }
 
 
@@ -94,7 +98,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for name, value in _LIBRARY_DEFAULTS.items():
         os.environ.setdefault(name, value)
     try:
-        copy_context().run(app, arguments, prog_name="autorule")  # `--encoding` ends with it.
+        copy_context().run(app, arguments, prog_name="autorule")  # Flags' effects end with it.
     except AutoRuleError as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr, flush=True)
         sys.exit(error.exit_code)

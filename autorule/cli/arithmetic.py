@@ -18,7 +18,11 @@ from autorule.core.config import parse_assignments
 from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.logs import logger
 
-app = typer.Typer(no_args_is_help=True, help="A small model that learns the rules of arithmetic.")
+app = typer.Typer(
+    name="arithmetic",
+    no_args_is_help=True,
+    help="A small model that learns the rules of arithmetic.",
+)
 
 Model = Annotated[Path | None, options.flag("DIR", "From `train --out`. The default is cached.")]
 

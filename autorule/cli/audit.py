@@ -1,12 +1,14 @@
 """`autorule audit` and `autorule select`."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from autorule.cli import findings, next_step, options
+from autorule.cli import findings, next_step, options, spending
 from autorule.core.config import Config
 from autorule.core.errors import UsageError
+from autorule.core.logs import logger
 from autorule.core.run import Run
 from autorule.rules import ruleset
 
@@ -20,6 +22,10 @@ def audit(
     examples: Annotated[
         bool, typer.Option("--examples", help="Also print pairs for and against each rule.")
     ] = False,
+    against: Annotated[
+        Path | None, options.flag("DIR", "An earlier audit's run. Shows what has changed since.")
+    ] = None,
+    dry_run: spending.DryRun = False,
     columns: options.Columns = None,
     skip_bad_rows: options.SkipBadRows = None,
     out: options.Out = None,
@@ -33,10 +39,25 @@ def audit(
         columns=columns, skip_bad_rows=skip_bad_rows,
     )  # fmt: skip
 
-    from autorule.pipeline import api
+    from autorule.audit import revisions
+    from autorule.pipeline import api, jobs
 
+    own = run.stage("audit").path
+    earlier = against and revisions.find_audit(against)  # Before anything is paid for.
+    if dry_run:
+        spending.print_forecast(jobs.foresee("audit", settings, splits, run))
+        return
     api.audit_rules(str(settings.rules), splits, config=settings, out=run.path)
     findings.print_audit(run, examples=examples)
+    if earlier and not earlier.samefile(own):
+        findings.print_comparison(revisions.compare(earlier, own), earlier)
+    elif kept := revisions.earlier_audits(run):
+        try:
+            findings.print_comparison(revisions.compare(kept[-1], own), kept[-1])
+        except UsageError as error:
+            logger.warning(str(error))
+    elif earlier:
+        findings.print_comparison(revisions.compare(own, own), own)
     next_step.after("audit", run)
 
 
@@ -60,6 +81,7 @@ def select(
     pairs: options.Pairs = None,
     teacher: options.Teacher = None,
     teacher_url: options.TeacherUrl = None,
+    dry_run: spending.DryRun = False,
     columns: options.Columns = None,
     skip_bad_rows: options.SkipBadRows = None,
     out: options.Out = None,
@@ -74,8 +96,11 @@ def select(
         teacher=teacher, teacher_url=teacher_url, columns=columns, skip_bad_rows=skip_bad_rows,
     )  # fmt: skip
 
-    from autorule.pipeline import api
+    from autorule.pipeline import api, jobs
 
+    if dry_run:
+        spending.print_forecast(jobs.foresee("select", settings, splits, run))
+        return
     child = api.select_rules(str(settings.rules), splits, config=settings, out=run.path)
     findings.print_selection(run, run.selected_rules if out else ruleset.publish(child))
     next_step.after("select", run)

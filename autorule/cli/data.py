@@ -7,15 +7,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from autorule.cli import next_step, options
+from autorule.cli import findings, next_step, options, spending
 from autorule.cli.display import one_line, percent, print_table
 from autorule.core.config import Config
+from autorule.core.files import json_line
 from autorule.core.logs import logger, printable
 
 if TYPE_CHECKING:
     from autorule.data import Splits
 
-app = typer.Typer(no_args_is_help=True, help="Look at preference data, and convert it.")
+app = typer.Typer(
+    name="data", no_args_is_help=True, help="Inspect pairs, review their labels, or convert them."
+)
 
 Source = Annotated[str, typer.Argument(metavar="SOURCE", help=options.SOURCES)]
 
@@ -30,6 +33,12 @@ class Part(StrEnum):
     train = "train"
     select = "select"
     test = "test"
+
+
+class Kept(StrEnum):
+    agree = "agree"
+    disagree = "disagree"
+    tied = "tied"
 
 
 @app.command()
@@ -67,26 +76,67 @@ def export(
     assignments: options.Assignments = None,
 ) -> None:
     """Write the usable rows to stdout, as JSONL in TRL's conversational form."""
-    from autorule.data.checklists import as_rows
+    from autorule.data.export import exported
 
     splits, _ = _load(source, config, assignments, columns, skip_bad_rows)
     logger.info(str(splits))
-    parts = [part for name, part in splits.parts.items() if split in (None, name)]
-    for scan in {id(part.source): part.source for part in parts}.values():
-        for each in scan.stream([e for part in parts if part.source is scan for e in part.entries]):
-            row: dict[str, Any] = {"prompt": each} if isinstance(each, tuple) else each.columns
-            if splits.checklist_inputs:
-                row["rules"] = as_rows(splits.checklist(row["prompt"]))
-            print(json.dumps(row))
+    for row in exported(splits, [p for name, p in splits.parts.items() if split in (None, name)]):
+        print(json_line(row))
+
+
+@app.command()
+def review(
+    source: Source,
+    rules: options.Rules = None,
+    judge: options.Judge = None,
+    judge_url: options.JudgeUrl = None,
+    keep: Annotated[
+        list[Kept] | None, typer.Option(help="Write only such rows. Repeatable.")
+    ] = None,
+    relabel: Annotated[
+        bool, typer.Option("--relabel", help="Swap the pairs that the rules disagree with.")
+    ] = False,
+    min_margin: options.MinMargin = 0,
+    by: Annotated[
+        list[str] | None, options.flag("COLUMN", "Break the results down by it. Repeatable.")
+    ] = None,
+    probabilities: options.ByProbability = True,
+    dry_run: spending.DryRun = False,
+    columns: options.Columns = None,
+    skip_bad_rows: options.SkipBadRows = None,
+    config: options.ConfigFile = None,
+    assignments: options.Assignments = None,
+) -> None:
+    """Write each row with its margin by the rules, the likeliest wrong labels first."""
+    from autorule.audit.review import Review
+    from autorule.llm.forecast import Forecast
+
+    flags = {"rules": rules, "judge": judge, "judge_url": judge_url}
+    splits, settings = _load(source, config, assignments, columns, skip_bad_rows, **flags)
+    settings = settings.with_values({"reward.probabilities": probabilities})
+    found = Review(settings, splits, min_margin, by or ())
+    if dry_run:
+        found.foresee(forecast := Forecast())
+        spending.print_forecast(forecast)
+        return
+    options.quieten(settings)
+    for line in found.lines(keep or (), relabel):
+        print(line)
+    findings.print_review(found)
 
 
 def _load(
-    source: str, file: str | None, assignments: list[str] | None, columns: Any, skip: bool | None
+    source: str,
+    file: str | None,
+    assignments: list[str] | None,
+    columns: Any,
+    skip: bool | None,
+    **flags: Any,
 ) -> tuple["Splits", Config]:
     from autorule.data import load_splits
 
     config = options.settings(
-        file, assignments, dataset=source, columns=columns, skip_bad_rows=skip
+        file, assignments, dataset=source, columns=columns, skip_bad_rows=skip, **flags
     )
     return load_splits(config.data, config.seed, for_training=False), config
 

@@ -2,9 +2,8 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import astuple
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
@@ -17,14 +16,16 @@ from autorule.core.stats import Estimate
 from autorule.rules import Rule, RuleSet
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+def print_table(
+    header: Sequence[str], rows: Sequence[Sequence[str]], file: TextIO | None = None
+) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for title in header:
-        table.add_column(title, overflow="fold")
+        table.add_column(Text(printable(title)), overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))  # As Text, so markup stays text.
     # In a pipe, keep each row on one line for grep.
-    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+    Console(file=file, width=None if (file or sys.stdout).isatty() else 10_000).print(table)
 
 
 def print_rules(path: Path) -> None:
@@ -58,17 +59,6 @@ def one_line(text: str, limit: int = 400) -> str:
 
 def percent(estimate: dict[str, Any] | None) -> str:
     return str(Estimate(**estimate)) if estimate else "not scored"
-
-
-def print_extraction(steps: Sequence[Any]) -> None:
-    rows = [astuple(step) for step in steps]
-    rows.append(("all", *map(sum, zip(*(row[1:] for row in rows), strict=True))))
-    header = ["Step", "Calls", "Prompt tokens", "Output tokens", "Output at the limit"]
-    print_table(header, [[name, *(f"{value:,}" for value in values)] for name, *values in rows])
-    print(
-        "\nThese are estimates, at four characters a token and with a guess at the answers' length."
-        "\nAn unreadable answer is asked for twice more at most. No call was made."
-    )
 
 
 def print_training(forecast: Any) -> None:

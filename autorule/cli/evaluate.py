@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from autorule.cli import findings, next_step, options
+from autorule.cli import findings, next_step, options, spending
 from autorule.core.errors import UsageError
 from autorule.core.run import Run
 
-_POLICY = "A model, folder or adapter; URL or MODEL@URL; or a JSON file of outputs."
+_POLICY = "A model, folder or adapter; URL or MODEL@URL; or a file of replies."
 Difficulty = Annotated[
     str | None, options.flag("CSV", "AlpacaEval's instruction difficulties, for length control.")
 ]
@@ -36,6 +36,7 @@ def evaluate(
     judge: options.Judge = None,
     judge_url: options.JudgeUrl = None,
     dataset: options.Dataset = None,
+    dry_run: spending.DryRun = False,
     out: options.Out = None,
     config: options.ConfigFile = None,
     assignments: options.Assignments = None,
@@ -49,7 +50,11 @@ def evaluate(
 
     from autorule.pipeline import jobs
 
-    run = jobs.evaluate(settings, out)
+    splits, run = jobs.evaluation(settings, out)
+    if dry_run:
+        spending.print_forecast(jobs.foresee("eval", settings, splits, run))
+        return
+    jobs.run_one("eval", settings, splits, run)
     findings.print_evaluation(run)
     next_step.after("eval", run)
 

@@ -1,15 +1,22 @@
 """What select, the audit and an evaluation found, as people read it in a terminal."""
 
+import sys
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from autorule.cli.display import one_line, percent, print_table, weight_of
 from autorule.core.config import SATURATED
 from autorule.core.files import read_json, read_jsonl
-from autorule.core.logs import printable
+from autorule.core.logs import logger, printable
 from autorule.core.run import Run
 from autorule.rules import RuleSet
+
+if TYPE_CHECKING:
+    from autorule.audit.review import Outcome, Review
+    from autorule.audit.revisions import Comparison
 
 _WAYS = {
     "rules": "These rules",
@@ -23,7 +30,8 @@ _DIFFERENCES = {
     "rules_over_longer": "These rules, less the longer reply",
     "rules_added_to_reward_model": "What the rules add to the reward model",
 }
-_EXAMPLES = 3
+_EXAMPLES, _GROUPS = 3, 50
+_OUTCOMES: "tuple[Outcome, ...]" = ("agree", "disagree", "tied", "unscored")
 
 
 def print_audit(run: Run, *, examples: bool = False) -> None:
@@ -49,6 +57,50 @@ def print_audit(run: Run, *, examples: bool = False) -> None:
     _print_targets(metrics)
     conclusion = metrics["conclusion"]
     print(f"\n{conclusion['finding']}\nAdvice: {conclusion['next']}\nEvery figure is in {path}")
+
+
+def print_comparison(found: "Comparison", earlier: Path) -> None:
+    print(printable(f"\nSince the audit in {earlier}:\n"))
+    if found.rules:
+        rows = [[r.what, r.rule, _compact(r.before), _compact(r.after)] for r in found.rules]
+        print_table(["Change", "Rule", "Agreement then", "Now"], rows)
+        print()
+    change = found.change
+    rows = [
+        ["Then", str(found.before)],
+        ["Now", str(found.after)],
+        ["Paired change", _points(asdict(change))],
+    ]
+    print_table([f"Pair accuracy on {change.n} pairs", ""], rows)
+    verdict = "a gain" if change.low > 0 else "a loss" if change.high < 0 else "no clear change"
+    print(f"\n{found.better} pairs came out better and {found.worse} worse, which is {verdict}.")
+    if all(found.judges) and len({*found.judges}) > 1:
+        print(printable("The judge changed too: {} to {}.".format(*found.judges)))
+
+
+def print_review(review: "Review") -> None:
+    """On stderr, since the rows are on stdout."""
+    counts = Counter(review.whole.outcomes)
+    unscored = f" {counts['unscored']:,} rows could not be scored." if counts["unscored"] else ""
+    logger.info(
+        f"The rules agree with {counts['agree']:,} labels, disagree with {counts['disagree']:,}, "
+        f"and find {counts['tied']:,} pairs tied.{unscored}"
+    )
+    for column, groups in review.groups.items():
+        largest = sorted(groups.items(), key=lambda each: -len(each[1].outcomes))[:_GROUPS]
+        rows = [
+            [
+                one_line(value, 60),
+                *(f"{group.outcomes.count(each):,}" for each in _OUTCOMES),
+                str(group.accuracy or "-"),
+            ]
+            for value, group in largest
+        ]
+        print(file=sys.stderr)
+        header = [column, *map(str.capitalize, _OUTCOMES), "Pair accuracy"]
+        print_table(header, rows, sys.stderr)
+        if len(groups) > _GROUPS:
+            logger.info(f"These are the largest of {len(groups):,} groups.")
 
 
 def print_selection(run: Run, rule_file: Path, *, with_test: bool = True) -> None:

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from autorule.cli import next_step, options
+from autorule.cli import next_step, options, spending
 from autorule.cli.display import one_line, print_table
 from autorule.cli.score import read_responses
-from autorule.core.config import Config
 from autorule.core.errors import UsageError
+from autorule.core.logs import logger
 from autorule.core.models import hide_brief_progress_bars, release_memory
 from autorule.core.stats import Estimate
 
@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from autorule.judge.agreement import Agreement
     from autorule.judge.checking import JudgeCheck
 
-app = typer.Typer(no_args_is_help=True, help="Measure a judge, fit its thresholds, or distil it.")
+app = typer.Typer(
+    name="judge", no_args_is_help=True, help="Measure a judge, fit its thresholds, or distil it."
+)
 
 _LABELS = "Rows of prompt, response and labels; in a sheet, a column for each rule id."
 LabelsFile = Annotated[Path, options.flag("FILE", _LABELS)]
@@ -35,12 +37,15 @@ def check(
     ] = None,
     judge_url: options.JudgeUrl = None,
     as_json: options.AsJson = False,
+    dry_run: spending.DryRun = False,
     config: options.ConfigFile = None,
     assignments: options.Assignments = None,
 ) -> None:
     """Measure judges against labels: what to trust, what to calibrate, and what they cost."""
-    from autorule.judge.checking import check_judge
+    from autorule.judge.checking import check_judge, foresee_check
     from autorule.judge.labels import Labels
+    from autorule.llm import budget
+    from autorule.llm.forecast import Forecast
     from autorule.reward.reward import named_rules
 
     candidates = [
@@ -48,10 +53,19 @@ def check(
         for name in judge or [""]
     ]
     known = Labels.read(labels, named_rules(candidates[0])).measurable()
+    is_timed = not budget.current().is_capped  # Or a rerun could never get further.
+    if dry_run:
+        forecast = Forecast()
+        for settings in candidates:
+            foresee_check(settings, known, forecast, is_timed=is_timed)
+        spending.print_forecast(forecast)
+        return
+    if not is_timed:
+        logger.info("Under a cap, saved verdicts are used, so the time may be too low.")
     checks = []
     for settings in candidates:
-        _quieten(settings)
-        checks.append(check_judge(settings, known))
+        options.quieten(settings)
+        checks.append(check_judge(settings, known, is_timed=is_timed))
         release_memory()
     if as_json:
         reports = [_as_json(each) for each in checks]
@@ -74,12 +88,14 @@ def calibrate(
     rules: options.Rules = None,
     judge: options.Judge = None,
     judge_url: options.JudgeUrl = None,
+    dry_run: spending.DryRun = False,
     config: options.ConfigFile = None,
     assignments: options.Assignments = None,
 ) -> None:
     """Fit each rule's threshold to labels, and write a child rule file."""
     from autorule.judge import checking
     from autorule.judge.labels import Labels
+    from autorule.llm.forecast import Forecast
     from autorule.reward.reward import named_rules
 
     settings = options.settings(config, assignments, rules=rules, judge=judge, judge_url=judge_url)
@@ -88,8 +104,14 @@ def calibrate(
     if out.exists():
         raise UsageError(f"{out} exists, and rule files are never rewritten. Choose another --out.")
     parent = named_rules(settings)
-    _quieten(settings)
-    child, found = checking.calibrate(settings, parent, Labels.read(labels, parent))
+    known = Labels.read(labels, parent)
+    if dry_run:
+        known = known.measurable(checking.FEWEST_TO_CALIBRATE)
+        checking.foresee_check(settings, known, forecast := Forecast(), is_timed=False)
+        spending.print_forecast(forecast)
+        return
+    options.quieten(settings)
+    child, found = checking.calibrate(settings, parent, known)
     child.save(out)
 
     after = {rule.id: rule.passes_above for rule in child.rules}
@@ -114,6 +136,7 @@ def distill(
     judge: options.Judge = None,
     judge_url: options.JudgeUrl = None,
     base: Annotated[str | None, options.flag("MODEL", "The pretrained encoder.")] = None,
+    dry_run: spending.DryRun = False,
     config: options.ConfigFile = None,
     assignments: options.Assignments = None,
 ) -> None:
@@ -129,8 +152,11 @@ def distill(
         raise UsageError(f"{out} is in use. Give --out a new or empty folder.")
     unlabelled = read_responses(input_file) if input_file else []
 
-    from autorule.training.distillation import distil
+    from autorule.training.distillation import distil, foresee
 
+    if dry_run:
+        spending.print_forecast(foresee(settings, unlabelled))
+        return
     hide_brief_progress_bars()
     result = distil(settings, unlabelled, out)
     for each in result.validations:
@@ -146,11 +172,6 @@ def _judge_flags(name: str, url: str | None) -> dict[str, Any]:
     if name.startswith(("http://", "https://")):
         return {"judge_url": name}
     return {"judge": name or None, "judge_url": url}
-
-
-def _quieten(settings: Config) -> None:
-    if not settings.judge.url:
-        hide_brief_progress_bars()
 
 
 def _print_check(check: "JudgeCheck") -> None:

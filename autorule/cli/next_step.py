@@ -2,9 +2,9 @@
 
 import json
 import shlex
-import sys
 from typing import Any
 
+from autorule.cli import spending
 from autorule.core.config import Config
 from autorule.core.logs import logger
 from autorule.core.run import Run
@@ -12,13 +12,17 @@ from autorule.pipeline.stages import next_after
 
 
 def name(*arguments: Any) -> None:
-    sys.stdout.flush()  # So that it comes last in a log of both streams.
-    logger.info(f"\nNext: {shlex.join(['autorule', *map(str, arguments)])}")
+    _say(shlex.join(["autorule", *map(str, arguments)]))
+
+
+def _say(advice: str) -> None:
+    spending.print_bill()  # It flushes stdout, so that this comes last in a log of both streams.
+    logger.info(f"\nNext: {advice}")
 
 
 def after(stage: str, run: Run, *, too_few_to_select: bool = False) -> None:
     if run.stage(stage).gaps:
-        logger.info(f"\nNext: the same command again, since {stage} is incomplete.")
+        _say(f"the same command again, since {stage} is incomplete.")
     elif later := next_after(stage, run):
         name(later.command, "--out", run.path, *lenient(too_few_to_select))
     else:

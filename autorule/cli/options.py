@@ -38,6 +38,15 @@ RewardModel = Annotated[str | None, flag("MODEL", "A ready reward model, used as
 Rules = Annotated[str | None, flag("FILE", "A rule file, or a name from `autorule rules list`.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print all of it as JSON.")]
 Input = Annotated[str, flag("FILE", "JSONL rows of prompt and response.", "--input")]
+ByProbability = Annotated[
+    bool,
+    typer.Option(
+        "--probabilities/--verdicts", help="Count a rule by how likely it is met, or as 0 or 1."
+    ),
+]
+MinMargin = Annotated[
+    float, typer.Option(min=0, metavar="M", help="A smaller lead counts as a tie.")
+]
 GpuMemory = Annotated[
     float | None,
     typer.Option(min=1, metavar="GIB", help="With --dry-run: plan for GPUs of this size."),
@@ -61,16 +70,22 @@ _ENCODING = typer.Option(
 def with_encoding(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command `--encoding`. The readers look it up, so the command need not pass it on."""
 
-    @wraps(command)
-    def run(*arguments: Any, encoding: str | None = None, **flags: Any) -> None:
-        command(*arguments, **flags)
+    def run(encoding: str | None = None, **flags: Any) -> None:
+        command(**flags)
 
-    kind = Annotated[str | None, _ENCODING]
+    return extended(command, run, encoding=Annotated[str | None, _ENCODING])
+
+
+def extended(command: Callable[..., None], wrapper: Any, **kinds: Any) -> Callable[..., None]:
+    """Show Typer a wrapper as its command, with more flags."""
     own = signature(command)
-    added = Parameter("encoding", Parameter.KEYWORD_ONLY, default=None, annotation=kind)
-    run.__signature__ = own.replace(parameters=[*own.parameters.values(), added])  # type: ignore[attr-defined]
-    run.__annotations__ = {**command.__annotations__, "encoding": kind}
-    return run
+    added = [
+        Parameter(n, Parameter.KEYWORD_ONLY, default=None, annotation=k) for n, k in kinds.items()
+    ]
+    wrapper = wraps(command)(wrapper)
+    wrapper.__signature__ = own.replace(parameters=[*own.parameters.values(), *added])
+    wrapper.__annotations__ = command.__annotations__ | kinds
+    return wrapper
 
 
 def settings(
@@ -91,3 +106,11 @@ def settings(
         overrides["data.encoding"] = encoding
     overrides = {**parse_assignments(assignments or []), **overrides}
     return load_config(file, overrides, stage=stage, recipe=recipe, for_gpu=for_gpu)
+
+
+def quieten(settings: Config) -> None:
+    """Only a local judge needs it, and it imports transformers."""
+    if not settings.judge.url:
+        from autorule.core.models import hide_brief_progress_bars
+
+        hide_brief_progress_bars()

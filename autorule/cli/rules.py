@@ -11,7 +11,7 @@ from autorule.core.logs import logger
 from autorule.rules import ruleset
 from autorule.rules.diff import changes_between
 
-app = typer.Typer(no_args_is_help=True, help="Read rule files.")
+app = typer.Typer(name="rules", no_args_is_help=True, help="Read rule files.")
 
 
 @app.command("list")

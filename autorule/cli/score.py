@@ -4,24 +4,27 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 import typer
 
-from autorule.cli import options
-from autorule.core import resources
+from autorule.cli import options, spending
 from autorule.core.chat import Response
-from autorule.core.config import parse_columns
+from autorule.core.config import Config, parse_columns
 from autorule.core.errors import AutoRuleError, UsageError
+from autorule.core.files import json_line
 from autorule.core.logs import logger
-from autorule.data import to_response
-from autorule.data.readers import STDIN, read_records
-from autorule.data.winners import plain
+from autorule.data.columns import beside
+from autorule.data.replies import read_candidates, read_replies
 from autorule.rules import RuleSet
 
+if TYPE_CHECKING:
+    from autorule.llm.forecast import Forecast
+
 _CHUNK_ROWS = 64
+# Some rows lack these, and a user's column must have one name in every row.
+_ADDED = ("vetoed_by", "not_applicable", "missing", "notes")
 
 
 def score(
@@ -40,6 +43,7 @@ def score(
         list[str] | None,
         options.flag("FIELD=COLUMN", "Name the column of prompt, response or rules.", "--map"),
     ] = None,
+    dry_run: spending.DryRun = False,
     config: options.ConfigFile = None,
     assignments: options.Assignments = None,
 ) -> None:
@@ -52,18 +56,22 @@ def score(
         judge_url=judge_url,
         reward_model=reward_model,
     )
-    responses = read_responses(input_file, columns or [], settings.data.map.get("rules"))
-    shared = None
-    if not settings.rules and any(each.checklist for each in responses):
-        shared = RuleSet.model_construct(name="none", rules=())
+    named = parse_columns(columns or [], ["prompt", "response", "rules"])
+    answered = read_replies(input_file, named, settings.data.map.get("rules"))
+    responses = [each.response for each in answered]
 
-    from autorule.core.models import hide_brief_progress_bars
-    from autorule.judge.explaining import Explainer
+    from autorule.judge.explaining import Explainer, foresee_reasons
     from autorule.judge.verdicts import warn_of_constant_rules
-    from autorule.reward import RuleReward
+    from autorule.reward.reward import RuleReward, shared_rules
 
-    if not settings.judge.url:
-        hide_brief_progress_bars()
+    shared = shared_rules(settings, any(each.checklist for each in responses))
+    if dry_run:
+        forecast = _foresee(settings, shared, responses, "score")
+        if explain:
+            foresee_reasons(forecast, settings.judge, responses, shared.rules)
+        spending.print_forecast(forecast)
+        return
+    options.quieten(settings)
     reward = RuleReward(settings, shared)
     failures: Counter[str] = Counter()
     scored = shortened = 0
@@ -81,9 +89,9 @@ def score(
         if explainer:
             reasons = explainer.reasons(reward.as_scored(chunk), scores.verdicts)
             rows = [row | {"reasons": each} for row, each in zip(rows, reasons, strict=True)]
-        for row in rows:
+        for row, (_, own_columns) in zip(rows, answered[start : start + _CHUNK_ROWS], strict=True):
             scored += row["score"] is not None
-            print(json.dumps(row))
+            print(json_line(beside(own_columns, row, _ADDED)))
         sys.stdout.flush()
 
     if shortened:
@@ -101,11 +109,64 @@ def score(
     )
 
 
+def rank(
+    input_file: Annotated[str, options.flag("FILE", "Rows of prompt and responses.", "--input")],
+    rules: options.Rules = None,
+    judge: options.Judge = None,
+    judge_url: options.JudgeUrl = None,
+    reward_model: options.RewardModel = None,
+    pairs: Annotated[
+        bool, typer.Option("--pairs", help="Write each row's best and worst, as a pair for DPO.")
+    ] = False,
+    min_margin: options.MinMargin = 0,
+    probabilities: options.ByProbability = True,
+    columns: Annotated[
+        list[str] | None,
+        options.flag("FIELD=COLUMN", "Name the column of prompt, responses or rules.", "--map"),
+    ] = None,
+    dry_run: spending.DryRun = False,
+    config: options.ConfigFile = None,
+    assignments: options.Assignments = None,
+) -> None:
+    """Pick the best of several replies to each prompt, or make DPO pairs of them."""
+    settings = options.settings(
+        config,
+        assignments,
+        rules=rules,
+        judge=judge,
+        judge_url=judge_url,
+        reward_model=reward_model,
+    ).with_values({"reward.probabilities": probabilities})
+    if min_margin and not pairs:
+        raise UsageError("--min-margin is for --pairs. Add that, or leave it out.")
+    named = parse_columns(columns or [], ["prompt", "responses", "rules"])
+    rows = read_candidates(input_file, named, settings.data.map.get("rules"))
+    responses = [each for row in rows for each in row.responses.values()]
+
+    from autorule.evaluation import ranking
+    from autorule.reward.reward import RuleReward, shared_rules
+
+    shared = shared_rules(settings, any(each.checklist for each in responses))
+    if dry_run:
+        spending.print_forecast(_foresee(settings, shared, responses, "rank"))
+        return
+    options.quieten(settings)
+    as_text, written = all(row.is_text for row in rows), 0
+    for ranked in ranking.rank(RuleReward(settings, shared), rows):
+        if row := ranked.pair(min_margin, as_text) if pairs else ranked.row():
+            print(json_line(row))
+            written += 1
+    logger.info(f"Ranked {len(responses):,} replies to {len(rows):,} prompts.")
+    if pairs:
+        logger.info(f"Wrote {written:,} pairs. {len(rows) - written:,} prompts had only ties.")
+
+
 def compare_layouts(
     input_file: options.Input,
     rules: options.Rules = "general",
     judge: options.Judge = None,
     judge_url: options.JudgeUrl = None,
+    dry_run: spending.DryRun = False,
     config: options.ConfigFile = None,
     assignments: options.Assignments = None,
 ) -> None:
@@ -115,23 +176,24 @@ def compare_layouts(
 
     from autorule.judge import layouts
 
+    if dry_run:
+        spending.print_forecast(
+            layouts.foresee(settings.judge, settings.hardware, responses, rule_set.rules)
+        )
+        return
     found = layouts.compare_layouts(settings.judge, settings.hardware, responses, rule_set.rules)
     print(json.dumps(found, indent=2))
 
 
-def read_responses(
-    file: str, columns: Sequence[str] = (), checklists: str | None = None
-) -> list[Response]:
-    """`columns` is `--map`, and each must be found. The config's `checklists` column need not."""
-    named = parse_columns(columns, ["prompt", "response", "rules"])
-    prompt, response = (plain(named.get(field, field)) for field in ("prompt", "response"))
-    own = plain(named.get("rules") or checklists or "")
-    is_stream = file == STDIN or Path(file).is_fifo()
-    path = Path(file) if is_stream else resources.resolve(file, "samples")
-    responses, has_column = [], False
-    for where, row in read_records(path, prompt, response):
-        has_column |= own in row
-        responses.append(to_response(row[prompt], row[response], where, own and row.get(own)))
-    if "rules" in named and not has_column:
-        raise UsageError(f"--map names {named['rules']}, which no row of {file} has. Check it.")
-    return responses
+def read_responses(file: str) -> list[Response]:
+    return [each.response for each in read_replies(file, {})]
+
+
+def _foresee(
+    settings: Config, rules: RuleSet, responses: Sequence[Response], name: str
+) -> "Forecast":
+    from autorule.llm.forecast import Forecast
+    from autorule.reward.forecast import RewardForecast
+
+    RewardForecast(settings, forecast := Forecast()).add(name, responses, rules.rules)
+    return forecast

@@ -10,7 +10,7 @@ from autorule.core import hardware
 from autorule.core.logs import logger
 from autorule.core.shapes import gibibytes
 
-app = typer.Typer(no_args_is_help=True, help="Start servers.")
+app = typer.Typer(name="serve", no_args_is_help=True, help="Start servers.")
 
 VllmArguments = Annotated[
     list[str] | None, typer.Argument(metavar="[-- VLLM_ARGUMENTS]", help="Passed on to vLLM.")

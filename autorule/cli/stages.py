@@ -8,13 +8,13 @@ from typing import Annotated
 
 import typer
 
-from autorule.cli import display, findings, next_step, options
+from autorule.cli import display, findings, next_step, options, spending
 from autorule.core import hardware, resources
 from autorule.core.errors import UsageError
 from autorule.core.launcher import Launcher
 from autorule.core.logs import is_main_process, logger
 from autorule.core.run import Run
-from autorule.pipeline.stages import TABLE, TRAINING
+from autorule.pipeline.stages import TRAINING
 from autorule.rules import ruleset
 
 TrainingStage = StrEnum("TrainingStage", TRAINING)  # type: ignore[misc]
@@ -34,6 +34,7 @@ def run(
     ] = None,
     dataset: options.Dataset = None,
     accept_changes: AcceptChanges = False,
+    dry_run: spending.DryRun = False,
     columns: options.Columns = None,
     skip_bad_rows: options.SkipBadRows = None,
     out: options.Out = None,
@@ -49,6 +50,9 @@ def run(
     from autorule.pipeline import jobs
     from autorule.report import write_report
 
+    if dry_run:
+        spending.print_forecast(jobs.foresee_all(settings))
+        return
     finished = jobs.run_all(settings, _show_stage, accept_changes)
     if is_main_process():
         write_report([finished])
@@ -81,9 +85,7 @@ def extract(
     pairs: options.Pairs = None,
     teacher: options.Teacher = None,
     teacher_url: options.TeacherUrl = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the calls and tokens to expect, and stop.")
-    ] = False,
+    dry_run: spending.DryRun = False,
     columns: options.Columns = None,
     skip_bad_rows: options.SkipBadRows = None,
     out: options.Out = None,
@@ -100,9 +102,9 @@ def extract(
 
     splits = jobs.load_data(settings)
     power = jobs.announce_power(splits, settings)
-    run = jobs.run_for("extract", settings, splits, settings.out or ("." if dry_run else None))
+    run = jobs.run_for("extract", settings, splits, settings.out)
     if dry_run:
-        display.print_extraction(TABLE["extract"].build(settings, splits, run).plan())
+        spending.print_forecast(jobs.foresee("extract", settings, splits, run))
         return
     found = api.extract_rules(splits, config=settings, out=run.path)
     rule_file = run.extracted_rules if settings.out else ruleset.publish(found)
@@ -173,6 +175,9 @@ def train(
         found = forecast(settings, stage and stage.value, planned, gpu_memory)
         if is_main_process():
             display.print_training(found)
+            if found.calls:
+                print()
+                spending.print_steps(found.calls)
         if found.problems:
             raise UsageError("\n".join(found.problems))
         return

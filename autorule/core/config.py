@@ -110,6 +110,16 @@ def _columns(value: Any, fields: list[str]) -> Any:
     return {name: str(column) for name, column in value.items()}
 
 
+class Price(Schema):
+    """For a million tokens, in any one currency."""
+
+    input: Annotated[float, Field(ge=0)]
+    output: Annotated[float, Field(ge=0)]
+
+    def of(self, read: int, written: int) -> float:
+        return (read * self.input + written * self.output) / 1e6
+
+
 class ModelConfig(Schema):
     model: str | None = None
     revision: str | None = None
@@ -127,6 +137,7 @@ class ServedModelConfig(ModelConfig):
     retries: NonNegativeInt = 4
     batch_size: PositiveInt = 32
     extra_body: ExtraBody = Field(default_factory=dict)
+    price: Price | None = None
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -342,6 +353,7 @@ class EvalConfig(Schema):
     batch_size: PositiveInt = 32
     api_key_env: str | None = None
     extra_body: ExtraBody = Field(default_factory=dict)
+    price: Price | None = None
     difficulty: str | None = None
 
 
@@ -438,7 +450,7 @@ def _outdated(role: str, old: dict[str, Any], new: dict[str, Any]) -> set[str]:
             changed.add("model")
         elif old.get("url") and _is_known_classifier(new.get("model")):
             changed.add("url")
-    belongings = {"model": ("model", "revision"), "url": ("url", "replicas")}
+    belongings = {"model": ("model", "revision", "price"), "url": ("url", "replicas")}
     return {key for part in changed if old.get(part) for key in belongings[part]}
 
 

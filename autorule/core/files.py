@@ -10,6 +10,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from autorule.core.errors import UsageError
 
 _CANONICAL = json.JSONEncoder(sort_keys=True, check_circular=False)  # Every row is hashed.
@@ -78,6 +80,13 @@ def write_atomic(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_atomic(path, json.dumps(value, indent=2, default=asdict) + "\n")
+
+
+def json_line(row: Any) -> str:
+    """A user's cells may hold dates, bytes or NaN, which JSON lacks."""
+    return json.dumps(
+        to_jsonable_python(row, inf_nan_mode="null", bytes_mode="base64", serialize_unknown=True)
+    )
 
 
 def write_jsonl(path: Path, rows: Iterable[Any]) -> None:

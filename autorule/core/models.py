@@ -142,6 +142,17 @@ def load_for_inference(load: Callable[[str], Any], hardware: Hardware) -> Any:
         return quantize(load("auto"), hardware.dtype).eval()
 
 
+def feed_head_contiguously(model: Any) -> None:
+    """Given a slice of the hidden states, torch on a CPU copies the head's weights for each row.
+
+    `generate` does that once a batch, which took a sixth of a GRPO step of the quickstart.
+    """
+    if model.device.type == "cpu":
+        model.get_output_embeddings().register_forward_pre_hook(
+            lambda _, inputs: (inputs[0].flatten().view(inputs[0].shape), *inputs[1:])
+        )
+
+
 @contextmanager
 def outside_sharding() -> Iterator[None]:
     """Load whole models. Under ZeRO-3 or FSDP, transformers would shard or skip their weights."""

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -51,6 +51,17 @@ def look_up(row: Row, path: str) -> Any:
     return value
 
 
+def beside(own: Mapping[Any, Any], added: Row, reserved: Collection[str] = ()) -> Row:
+    """A user's columns, then ours. One of theirs with a name of ours becomes `input_NAME`."""
+    kept: Row = {}
+    for written, cell in own.items():
+        name = str(written)
+        while name in added or name in reserved or (name != str(written) and name in own):
+            name = f"input_{name}"
+        kept[name] = cell
+    return kept | added
+
+
 class Watched(Row):
     """A row that knows which of its columns were read."""
 
@@ -86,6 +97,9 @@ class Unused:
                 fewest = 1 if _CONTENT_NAMES.fullmatch(column(name)) else _CONTENT_WORDS
                 lost = [text for text in _texts(decoded(cell)) if text.strip() not in whole]
                 self._content[column(name)] += any(words.count(each) >= fewest for each in lost)
+
+    def of(self, raw: Mapping[Any, Any]) -> Row:
+        return {name: cell for name, cell in raw.items() if column(name) not in self._read}
 
     @property
     def names(self) -> list[str]:

@@ -28,7 +28,7 @@ def inspect(splits: Splits) -> dict[str, Any]:
     report: dict[str, Any] = {
         "name": splits.name,
         "layouts": dict(splits.layouts),
-        "unused_columns": list(splits.unused_columns),
+        "unused_columns": list(splits.unused.names),
         "rows": len(entries) + splits.dropped.total(),
         "pairs": len(entries) if splits.has_pairs else 0,
         "prompts": len({entry.position for entry in entries}),

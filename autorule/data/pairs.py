@@ -1,5 +1,6 @@
 """Preference pairs, and the bare prompts that stand in for them in prompt-only data."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -50,6 +51,11 @@ class PreferencePair:
 
 
 Example = PreferencePair | Prompt
+
+
+def both_sides(pairs: Iterable[PreferencePair]) -> list[Response]:
+    """Each pair's chosen response, then its rejected one."""
+    return [each for pair in pairs for each in (pair.chosen_response, pair.rejected_response)]
 
 
 def prompt_of(example: Example) -> Prompt:

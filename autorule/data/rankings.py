@@ -10,12 +10,12 @@ from autorule.data.numbers import number
 from autorule.data.pairs import Dropped
 from autorule.data.winners import AmbiguousError
 
-_LISTS = (
+LISTS = (
     "answers", "responses", "completions", "candidates", "outputs", "generations", "replies",
     "choices",
 )  # fmt: skip
-_BEST_FIRST = tuple(f"ranked_{name}" for name in _LISTS)
-_TEXTS = ("answer", "response", "completion", "text", "content", "output", "reply", "message")
+_BEST_FIRST = tuple(f"ranked_{name}" for name in LISTS)
+TEXTS = ("answer", "response", "completion", "text", "content", "output", "reply", "message")
 _RANKS = ("rank", "ranks", "ranking", "rankings", "order")  # The lowest is the best.
 _SCORES = (
     "score", "scores", "rating", "ratings", "reward", "rewards", "overall_score", "pm_score",
@@ -24,7 +24,7 @@ _SCORES = (
 
 def ranked_column(row: Row) -> str | None:
     """The list of replies, if the row says how they compare."""
-    for name in (*_BEST_FIRST, *_LISTS):
+    for name in (*_BEST_FIRST, *LISTS):
         if name not in row:
             continue
         first = next(iter(_listed(dict.get(row, name))), None)
@@ -56,7 +56,7 @@ def best_and_worst(row: Row, name: str, where: str) -> tuple[Any, Any]:
     best, worst = max(merits, key=merits.__getitem__), min(merits, key=merits.__getitem__)
     if measure in ("ranking", "order") and measure not in items[0]:
         _require_one_reading([-merit for merit in merits.values()], best, worst, measure, where)
-    if not (text := _first(items[best], _TEXTS)):
+    if not (text := _first(items[best], TEXTS)):
         raise UsageError(f"{where}: each of the {name} needs its text under `text` or `answer`.")
     return items[best][text], items[worst].get(text)
 

@@ -72,13 +72,27 @@ class Scan:
 
     def stream(self, entries: Sequence[Entry]) -> Iterator[Example]:
         """The examples of some entries, in the source's order."""
-        for each in self._stream(entries):
-            if self.checklists and isinstance(each, PreferencePair):
-                each = replace(each, checklist=self.checklist(each.prompt))
-            yield each
+        return map(self._with_checklist, self._stream(entries))
+
+    def as_written(self) -> Iterator[tuple[Any, Example | str]]:
+        """Every row, with its example or with why it gives none. A broken one may be None."""
+        for where, raw in self.read():
+            try:
+                if isinstance(raw, UsageError):
+                    raise raw
+                yield raw, self._with_checklist(self.convert(raw, where))
+            except Dropped as reason:
+                yield raw, str(reason)
+            except UsageError:
+                yield raw if isinstance(raw, dict) else None, BROKEN
 
     def checklist(self, prompt: Prompt) -> Checklist:
         return self.checklists.get(digest(prompt), ())
+
+    def _with_checklist(self, example: Example) -> Example:
+        if self.checklists and isinstance(example, PreferencePair):
+            return replace(example, checklist=self.checklist(example.prompt))
+        return example
 
     def _stream(self, entries: Sequence[Entry]) -> Iterator[Example]:
         wanted = {entry.row: entry.id for entry in sorted(entries, key=lambda entry: entry.row)}

@@ -54,7 +54,7 @@ def load_splits(
     parts = split_by_prompt(main, own_test, config, dropped)
     revision = config.revision or digest([part.hash for part in parts])
     splits = Splits(
-        dataset_name(source), revision, *parts, +dropped, +reader.layouts, reader.unused.names
+        dataset_name(source), revision, *parts, +dropped, +reader.layouts, reader.unused
     )
     if not (splits.train if for_training else any(parts)):
         left = "Nothing is left to train on" if for_training else "No row is usable"

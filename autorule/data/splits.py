@@ -3,7 +3,7 @@
 import heapq
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 
@@ -11,6 +11,7 @@ from autorule.core.config import DataConfig
 from autorule.core.errors import UsageError
 from autorule.core.files import digest
 from autorule.data.checklists import Checklist, as_rows
+from autorule.data.columns import Unused
 from autorule.data.pairs import Example, PreferencePair, Prompt, id_of, prompt_of
 from autorule.data.scan import Entry, Scan
 
@@ -68,11 +69,16 @@ class Splits:
     test: Split
     dropped: Counter[str]
     layouts: Counter[str]
-    unused_columns: Sequence[str] = ()
+    unused: Unused = field(default_factory=Unused)
 
     @property
     def parts(self) -> dict[str, Split]:
         return {"train": self.train, "select": self.select, "test": self.test}
+
+    @property
+    def scans(self) -> list[Scan]:
+        """The source, then its own test split if it has one."""
+        return list({id(part.source): part.source for part in self.parts.values()}.values())
 
     @property
     def has_pairs(self) -> bool:

@@ -16,6 +16,7 @@ from autorule.core.models import Pretrained, is_classifier
 from autorule.core.prompts import Prompt
 from autorule.evaluation.policies import Reply
 from autorule.llm import Endpoint, Generation, Sampling, load_model
+from autorule.llm.forecast import Forecast, Rehearsal
 from autorule.llm.journal import Call, Journal, Row, UnreadableError, failures, generation, whole
 
 GPU_EVALUATOR = "Qwen/Qwen3-8B"
@@ -58,7 +59,7 @@ class Evaluator:
             self._origin.config()
         )
         self.prompts = {name: Prompt(f"eval/{name}") for name in ("pairwise", "grade")}
-        self._journal = Journal(
+        self._journal: Journal | Rehearsal = Journal(
             partial(load_model, self._origin, hardware, "evaluator", settings.batch_size)
         )
         self.failure = "its answers could not be read"
@@ -67,6 +68,10 @@ class Evaluator:
     def note(self) -> str | None:
         is_reranker = "ms-marco" in self.identity and not self.is_chat
         return "an untuned cross-encoder, which measures relevance only" if is_reranker else None
+
+    def rehearse(self, forecast: Forecast) -> None:
+        """From now on, its calls are counted and not made."""
+        self._journal = Rehearsal(forecast, self._settings)
 
     def compare(self, pairs: Sequence[tuple[Response, Response]]) -> list[dict[str, Any]]:
         """For each baseline and challenger: `preference`, from 1 to 2, or None where it failed."""

@@ -1,5 +1,6 @@
 """The prompts that an evaluation asks."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from autorule.data.messages import to_prompt
 from autorule.data.pairs import Prompt, prompt_of
 from autorule.data.papers import is_mt_bench_test
 from autorule.data.readers import read_file
+from autorule.data.replies import read_replies
 from autorule.data.sources import locate
 
 ALPACA_EVAL = "alpaca-eval"
@@ -51,7 +53,7 @@ def load_items(settings: EvalConfig, data: DataConfig, seed: int, own: Splits | 
     source = str(alpaca_eval_file()) if source == ALPACA_EVAL else source
     data = data.model_copy(update={"source": source or data.source})
     if data.source is None:
-        raise UsageError("No prompts are named. Pass --prompts.")
+        return _items(_prompts_of_a_file(settings))[:count]
     splits = own if own and not source else load_splits(data, seed, for_training=False)
     # A run's own prompt-only data was trained on, but for its test split.
     if splits.has_pairs or not source:
@@ -59,6 +61,13 @@ def load_items(settings: EvalConfig, data: DataConfig, seed: int, own: Splits | 
     parts = [part for part in splits.parts.values() if part.source is splits.train.source]
     whole = Split([entry for part in parts for entry in part.entries], splits.train.source)
     return _items([*whole.sample(count, seed).stream()])
+
+
+def _prompts_of_a_file(settings: EvalConfig) -> list[Prompt]:
+    for spec in filter(None, (settings.baseline, *settings.policies)):
+        if os.path.isfile(spec):
+            return [each.response.prompt for each in read_replies(spec, {})]
+    raise UsageError("No prompts are named. Pass --prompts, or a file of replies as a --policy.")
 
 
 def _is_same_source(prompts: str, pairs: str | None) -> bool:

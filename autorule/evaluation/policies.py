@@ -12,9 +12,11 @@ from autorule.core.errors import UsageError
 from autorule.core.files import digest
 from autorule.core.hardware import Detect
 from autorule.core.models import Pretrained
-from autorule.data.readers import read_records
+from autorule.data.pairs import Prompt
+from autorule.data.replies import read_replies
 from autorule.evaluation.items import ALPACA_EVAL, MT_BENCH_CATEGORIES, Item, alpaca_eval_file
 from autorule.llm import Endpoint, Generation, LanguageModel, Sampling, load_model
+from autorule.llm.forecast import Forecast, Rehearsal
 from autorule.llm.journal import Call, Journal, generation
 
 CHOSEN = "chosen"
@@ -36,17 +38,16 @@ class Policy:
     ) -> None:
         self._settings, self.name = settings, name or spec
         self._origin: Endpoint | Pretrained | dict[str, str] | None = None
+        self._server = ServedModelConfig()
         if served := _ENDPOINT.fullmatch(spec):
-            values = {
-                **served.groupdict(),
-                **settings.model_dump(include={"api_key_env", "extra_body"}),
-            }
-            self._origin = Endpoint(ServedModelConfig.parse(values, "--policy"), "policy")
+            shared = settings.model_dump(include={"api_key_env", "extra_body", "price"})
+            self._server = ServedModelConfig.parse(served.groupdict() | shared, "--policy")
+            self._origin = Endpoint(self._server, "policy")
             self.name = self._origin.identity
         elif spec == ALPACA_EVAL or Path(spec).is_file():
             path = alpaca_eval_file() if spec == ALPACA_EVAL else Path(spec)
-            rows = (row for _, row in read_records(path, "instruction", "output"))
-            self._origin = {str(row["instruction"]): str(row["output"] or "") for row in rows}
+            responses = [each.response for each in read_replies(str(path), {})]
+            self._origin = {_key(each.prompt): each.text for each in responses}
         elif spec != CHOSEN:
             self._origin = Pretrained(spec, revision)
 
@@ -60,10 +61,17 @@ class Policy:
         return origin.identity if isinstance(origin, Pretrained) else f"replies@{digest(origin)}"
 
     def reply(
-        self, items: Sequence[Item], file: Path, hardware: Detect, seed: int, include_thinking: bool
+        self,
+        items: Sequence[Item],
+        file: Path,
+        hardware: Detect,
+        seed: int,
+        include_thinking: bool,
+        forecast: Forecast | None = None,
     ) -> tuple[list[Reply], list[str]]:
-        """The replies that came, and the reason for each that did not."""
-        journal, identity = Journal(partial(self._load, hardware)), self.identity
+        """The replies that came, and the reason for each that did not. A forecast only counts."""
+        identity, load = self.identity, partial(self._load, hardware)
+        journal = Rehearsal(forecast, self._server) if forecast else Journal(load)
 
         def text(answer: Generation) -> str:
             return join_thinking(answer.reasoning if include_thinking else "", answer.text)
@@ -105,7 +113,7 @@ class Policy:
 
     def _stored(self, item: Item) -> Generation:
         if isinstance(self._origin, dict):
-            text = self._origin.get(item.instruction)
+            text = self._origin.get(_key(item.prompt), self._origin.get(item.instruction))
         elif (text := item.chosen) is None:
             raise UsageError("These prompts have no chosen replies. Name a policy as --baseline.")
         return Generation(error="the file lacks this prompt") if text is None else Generation(text)
@@ -113,3 +121,7 @@ class Policy:
     def _load(self, hardware: Detect) -> LanguageModel:
         assert isinstance(self._origin, Endpoint | Pretrained)
         return load_model(self._origin, hardware, "policy", self._settings.batch_size)
+
+
+def _key(prompt: Prompt) -> str:
+    return prompt[0]["content"] if len(prompt) == 1 else digest(prompt)

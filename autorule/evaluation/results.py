@@ -13,7 +13,7 @@ from autorule.rules import RuleSet
 Row = dict[str, Any]
 
 
-def describe(rows: Sequence[Row], rules: RuleSet | None) -> Row:
+def describe(rows: Sequence[Row], rules: RuleSet | None, by_probability: bool) -> Row:
     summary: Row = {
         "replies": len(rows),
         "characters": _estimate(stats.mean, (len(row["response"]) for row in rows)),
@@ -22,11 +22,7 @@ def describe(rows: Sequence[Row], rules: RuleSet | None) -> Row:
     if rules:
         summary["rule_mean"] = _estimate(stats.mean, (row["score"] for row in rows))
         # As the rule mean counts them.
-        how, key = (
-            (stats.mean, "probabilities")
-            if "probabilities" in rows[0]
-            else (stats.share, "verdicts")
-        )
+        how, key = (stats.mean, "probabilities") if by_probability else (stats.share, "verdicts")
         summary["pass_rates"] = [
             {
                 "id": rule.id,

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from autorule.core.chat import Response
 from autorule.core.config import Config
 from autorule.core.errors import UsageError
 from autorule.core.files import digest, read_jsonl, write_json, write_jsonl
@@ -18,7 +19,10 @@ from autorule.evaluation import results, winrate
 from autorule.evaluation.evaluator import Evaluator
 from autorule.evaluation.items import ALPACA_EVAL, load_items
 from autorule.evaluation.policies import CHOSEN, Policy, Reply
+from autorule.llm.forecast import Forecast
 from autorule.reward import RuleReward, reward_recipe
+from autorule.reward.forecast import RewardForecast
+from autorule.reward.reward import named_rules
 
 Row = dict[str, Any]
 
@@ -53,7 +57,15 @@ class Evaluation:
 
     def recipe(self) -> Recipe:
         config, evaluator = self._config, self._evaluator
-        free = ("policies", "baseline", "source", "difficulty", "api_key_env", "batch_size")
+        free = (
+            "policies",
+            "baseline",
+            "source",
+            "difficulty",
+            "api_key_env",
+            "batch_size",
+            "price",
+        )
         settings: Row = {"eval": config.eval.changed(*free)}
         models = {f"policy {policy.name}": policy.identity for policy in self._policies}
         if evaluator:
@@ -69,10 +81,26 @@ class Evaluation:
         base = reward_recipe(config) if config.rules else Recipe({}, {}, {}, config.seed)
         return base.extended(settings, inputs, models)
 
+    def foresee(self, forecast: Forecast) -> None:
+        config, evaluator = self._config, self._evaluator
+        reward = RewardForecast(config, forecast) if config.rules else None
+        baseline, *_ = sampled = [self._reply(policy, forecast)[0] for policy in self._policies]
+        for replies in sampled:
+            if reward:
+                reward.add("rules", self._with_checklists(replies), named_rules(config).rules)
+            if evaluator and evaluator.is_chat:
+                evaluator.rehearse(forecast)
+                evaluator.grade([each for each in replies if each.item.category])
+                evaluator.compare(
+                    [(a.response, b.response) for a, b in _matched(baseline, replies)]
+                )
+
     def execute(self) -> Evaluated:
         replies = {policy.name: self._sample(policy) for policy in self._policies}
         rows = {name: [_row(name, reply) for reply in each] for name, each in replies.items()}
         reward = RuleReward(self._config) if self._config.rules else None
+        if reward:
+            reward.rules.save(self._run.eval_rules)
         for name in replies:
             results.export(name, replies[name], self._folder)
             for row, more in zip(rows[name], self._measure(replies[name], reward), strict=True):
@@ -81,7 +109,10 @@ class Evaluation:
 
         baseline, *challengers = replies
         policies = {
-            name: results.describe(rows[name], reward.rules if reward else None) for name in rows
+            name: results.describe(
+                rows[name], reward and reward.rules, self._config.reward.probabilities
+            )
+            for name in rows
         }
         judgments = []
         for name in challengers if self._evaluator else ():
@@ -106,20 +137,35 @@ class Evaluation:
             baseline = Policy(settings.baseline, settings) if settings.baseline else before
             return [baseline, Policy(str(self._run.stage("grpo").model), settings, "after")]
         usual = ALPACA_EVAL if settings.source == ALPACA_EVAL else CHOSEN
-        policies = [
-            Policy(spec, settings) for spec in (settings.baseline or usual, *settings.policies)
-        ]
+        specs = [settings.baseline or usual, *settings.policies]
+        if specs[0] == CHOSEN and not settings.baseline and self._items[0].chosen is None:
+            specs = specs[
+                len(specs) > 2 :
+            ]  # With nothing chosen, the first policy is the baseline.
+        policies = [Policy(spec, settings) for spec in specs]
         seen: Counter[str] = Counter()
         for policy in policies:
             seen[name := policy.name] += 1
             policy.name += f" ({seen[name]})" if seen[name] > 1 else ""
         return policies
 
-    def _sample(self, policy: Policy) -> list[Reply]:
-        config = self._config
-        replies, failures = policy.reply(
-            self._items, self._calls, config.hardware, config.seed, config.reward.include_thinking
+    def _reply(
+        self, policy: Policy, forecast: Forecast | None = None
+    ) -> tuple[list[Reply], list[str]]:
+        config, thinking = self._config, self._config.reward.include_thinking
+        return policy.reply(
+            self._items, self._calls, config.hardware, config.seed, thinking, forecast
         )
+
+    def _with_checklists(self, replies: Sequence[Reply]) -> list[Response]:
+        own = self._own
+        return [
+            replace(r.response, checklist=own.checklist(r.item.prompt) if own else ())
+            for r in replies
+        ]
+
+    def _sample(self, policy: Policy) -> list[Reply]:
+        replies, failures = self._reply(policy)
         release_memory()
         _check(f"replies of {policy.name}", Counter(failures), len(replies) + len(failures))
         return replies
@@ -129,15 +175,10 @@ class Evaluation:
         found: list[Row] = [{} for _ in replies]
         if reward:
             starts = range(0, len(replies), _REPLIES_A_CALL)
-            responses = [
-                replace(
-                    r.response, checklist=self._own.checklist(r.item.prompt) if self._own else ()
-                )
-                for r in replies
-            ]
+            responses = self._with_checklists(replies)
             batches = [responses[at : at + _REPLIES_A_CALL] for at in starts]
             scored = [reward.evaluate(each) for each in progress(batches, "rules", len(batches))]
-            found = [row for scores in scored for row in scores.rows(scores.by_probability)]
+            found = [row for scores in scored for row in scores.rows(with_probabilities=True)]
             if reason := next((scores.failure for scores in scored if scores.failure), None):
                 failed = sum(row["score"] is None for row in found)
                 _check("rule checks", Counter({reason: failed}), len(found))
@@ -148,10 +189,8 @@ class Evaluation:
         return found
 
     def _judge(self, baseline: str, name: str, replies: dict[str, list[Reply]]) -> list[Row]:
-        """On the first turn alone: after it, the two have different conversations."""
         assert self._evaluator
-        base = {reply.item.id: reply for reply in replies[baseline] if reply.turn == 1}
-        both = [(base[r.item.id], r) for r in replies[name] if r.turn == 1 and r.item.id in base]
+        both = _matched(replies[baseline], replies[name])
         verdicts = self._evaluator.compare([(a.response, b.response) for a, b in both])
         failed = sum(verdict["preference"] is None for verdict in verdicts)
         _check("comparisons", Counter({self._evaluator.failure: failed}), len(both))
@@ -190,6 +229,12 @@ class Evaluation:
             )
             logger.warning(f"the evaluator is {note}. Name another --evaluator.")
         return {"evaluator": {"name": evaluator.identity, "note": note}}
+
+
+def _matched(baseline: Sequence[Reply], replies: Sequence[Reply]) -> list[tuple[Reply, Reply]]:
+    """On the first turn alone: after it, the two have different conversations."""
+    base = {reply.item.id: reply for reply in baseline if reply.turn == 1}
+    return [(base[r.item.id], r) for r in replies if r.turn == 1 and r.item.id in base]
 
 
 def _runs_around(policy: str) -> list[Run]:

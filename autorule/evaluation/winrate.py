@@ -112,23 +112,28 @@ def _length_controlled(
     anchors = np.column_stack([np.zeros(count), np.tanh(spread), difficulty])
     # The published terms are one evaluator's. For any other, the pull is towards no length effect.
     anchor_wins = expit(anchors @ (_ANCHOR_TERMS * (hardness is not None)))
-    x, y = np.vstack([features, anchors]), np.concatenate([wins, anchor_wins])
+    # As in `stats.over_prompts`, the draws add half a loss and half a win, here at equal lengths.
+    halves = [[1, 0, difficulty.mean()]] * 2
+    x, y = np.vstack([features, anchors, halves]), np.concatenate([wins, anchor_wins, [0, 1]])
 
-    def weighted(prompts: np.ndarray) -> np.ndarray:
-        return np.concatenate([prompts, _ANCHOR_WEIGHT * prompts])
+    def weighted(prompts: np.ndarray, ends: Any = (0, 0)) -> np.ndarray:
+        return np.concatenate([prompts, _ANCHOR_WEIGHT * prompts, ends])
 
     def held_out_loss(penalty: float) -> float:
         folds = (np.arange(count) % _FOLDS == fold for fold in range(_FOLDS))
         fits = ((_fit(x, y, weighted(~out), penalty), out) for out in folds)
         return sum(_loss(terms, x, y, weighted(out))[0] for terms, out in fits)
 
-    def rate(prompts: np.ndarray, penalty: float) -> float:
-        terms = _fit(x, y, weighted(prompts), penalty)
+    def rate(prompts: np.ndarray, penalty: float, ends: Any = (0, 0)) -> float:
+        terms = _fit(x, y, weighted(prompts, ends), penalty)
         return float(np.average(expit(terms[0] + terms[2] * difficulty), weights=prompts))
 
     penalty = min(_PENALTIES, key=held_out_loss)
     # Unpenalised, or shrinkage to exactly 50% on a few prompts would look like certainty.
-    draws = [rate(rng.exponential(size=count), _PENALTIES[0]) for _ in range(_REFITS)]
+    draws = [
+        rate(weights, _PENALTIES[0], ends)
+        for weights, ends in zip(*stats.prompt_weights(np.arange(count), _REFITS), strict=True)
+    ]
     return stats.from_draws(rate(np.ones(count), penalty), np.array(draws), count)
 
 

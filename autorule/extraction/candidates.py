@@ -3,19 +3,20 @@
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from autorule.core.chat import Message, as_scored
+from autorule.core.chat import as_scored
 from autorule.core.config import ExtractConfig
+from autorule.core.files import read_jsonl
+from autorule.core.prompts import Prompt
 from autorule.data import PreferencePair
 from autorule.extraction import parsing
 from autorule.extraction.teacher import Request, Row, Teacher
 from autorule.llm import Generation
+from autorule.llm.forecast import Forecast, tokens
 
 Source = Literal["chain", "explanation"]
-_CHARS_PER_TOKEN = 4
 _RULE_TOKENS = 16
 # Guesses for each prompt set: the tokens of an answer with its reasoning, and a pair's rules.
 _USUAL = {"reasoning": (1500, 3), "paper": (1500, 5), "small": (16, 1)}
@@ -53,15 +54,17 @@ def reason(teacher: Teacher, requests: Sequence[Request], file: Path) -> list[Ro
 def extract(teacher: Teacher, chains: Sequence[Row], source: Source, file: Path) -> list[Row]:
     """Rows of `pair`, `rules`, and the `source` that they were really taken from."""
 
-    def request(row: Row) -> Request:
-        used = source if row[source] else "explanation"
-        messages = teacher.prompts["extract"].messages(analysis=row[used], winner=row["winner"])
-        return Request({"pair": row["pair"], "source": used}, messages)
-
     def read(_: Request, answer: Generation) -> Row:
         return {"rules": parsing.rule_list(answer.text)}
 
-    return [row for row in teacher.ask("extract", list(map(request, chains)), read, file) if row]
+    requests = [_extract_request(teacher, row, source) for row in chains]
+    return [row for row in teacher.ask("extract", requests, read, file) if row]
+
+
+def _extract_request(teacher: Teacher, row: Row, source: Source) -> Request:
+    used = source if row[source] else "explanation"
+    messages = teacher.prompts["extract"].messages(analysis=row[used], winner=row["winner"])
+    return Request({"pair": row["pair"], "source": used}, messages)
 
 
 def _only_in(text: str, other: str) -> str:
@@ -69,37 +72,41 @@ def _only_in(text: str, other: str) -> str:
     return " ".join(sentence for sentence in parsing.sentences(text) if sentence not in shared)
 
 
-@dataclass(frozen=True)
-class Step:
-    name: str
-    calls: int
-    prompt_tokens: int
-    output_tokens: int
-    most_output_tokens: int
-
-
-def expect(teacher: Teacher, requests: Sequence[Request], settings: ExtractConfig) -> list[Step]:
+def foresee(
+    forecast: Forecast,
+    teacher: Teacher,
+    requests: Sequence[Request],
+    settings: ExtractConfig,
+    folder: Path,
+) -> None:
     limit = teacher.sampling.max_tokens
     answer, rules_a_pair = _USUAL[teacher.style]
     answer, rules = min(answer, limit), len(requests) * rules_a_pair
-    reasoning = sum(_tokens(request.messages) for request in requests)
-    extracting = len(requests) * (
-        _tokens(teacher.prompts["extract"].messages(analysis="", winner="A")) + answer
+    chains, extracted = (
+        {row["key"]: row for row in read_jsonl(file)} if file.exists() else {}
+        for file in (folder / "chains.jsonl", folder / "candidates.jsonl")
     )
+    saved = [chains.get(teacher.key(request)) for request in requests]
+    unreasoned = [request for request, row in zip(requests, saved, strict=True) if not row]
+    later = [
+        _extract_request(teacher, r, settings.source) for r in saved if r and not r.get("disputed")
+    ]
+    left = len(unreasoned) + sum(teacher.key(request) not in extracted for request in later)
+    extracting = tokens(teacher.prompts["extract"].messages(analysis="", winner="A")) + answer
     # Supposing that each round halves the rules, merging reads them all about twice.
     batches = math.ceil(2 * rules / settings.merge_batch)
     merges = rules if teacher.style == "small" else batches
     frame = teacher.prompts["merge"].messages(rules=[], support=[], rule="", harder=False, target=1)
     work = {
-        "reason": (len(requests), reasoning),
-        "extract": (len(requests), extracting),
-        "merge": (merges, merges * _tokens(frame) + 2 * rules * _RULE_TOKENS),
+        "reason": (len(unreasoned), sum(tokens(request.messages) for request in unreasoned)),
+        "extract": (left, left * extracting),
+        "merge": (merges, merges * tokens(frame) + 2 * rules * _RULE_TOKENS),
     }
+    listed = min(rules, settings.max_rules) * _RULE_TOKENS
     if "contradict" in teacher.prompts:
-        listed = min(rules, settings.max_rules) * _RULE_TOKENS
-        work["contradict"] = (1, _tokens(teacher.prompts["contradict"].messages(rules=[])) + listed)
-    return [Step(name, n, read, n * answer, n * limit) for name, (n, read) in work.items()]
-
-
-def _tokens(messages: Sequence[Message]) -> int:
-    return sum(len(message["content"].encode()) for message in messages) // _CHARS_PER_TOKEN
+        work["contradict"] = (1, tokens(teacher.prompts["contradict"].messages(rules=[])) + listed)
+    if settings.kinds:
+        work["kinds"] = (1, tokens(Prompt("reasoning/kinds").messages(rules=[])) + listed)
+    for name, (calls, read) in work.items():
+        forecast.step(name, teacher.settings).add(calls, read, answer, limit)
+    forecast.note("An unreadable answer of the teacher's is asked for twice more at most.")

@@ -17,6 +17,7 @@ from autorule.extraction.merge import Candidate, contradictions, merge
 from autorule.extraction.parsing import is_copied, restatements
 from autorule.extraction.teacher import Request, Row, Teacher
 from autorule.llm import Generation
+from autorule.llm.forecast import Forecast
 from autorule.rules.ruleset import Provenance, Rule, RuleSet, rule_id
 
 
@@ -91,9 +92,11 @@ class Extraction:
             seed=config.seed,
         )
 
-    def plan(self) -> list[candidates.Step]:
+    def foresee(self, forecast: Forecast) -> None:
         self._teacher.introduce()
-        return candidates.expect(self._teacher, self._requests(), self._config.extract)
+        candidates.foresee(
+            forecast, self._teacher, self._requests(), self._config.extract, self._folder
+        )
 
     def execute(self) -> Extracted:
         try:

@@ -46,7 +46,7 @@ class Teacher:
         earlier_prompts: Collection[str] = (),
     ) -> None:
         """`earlier_prompts` are the hashes that the stage began with, if it has begun."""
-        self._settings, self._detect, self._max_failed = settings, hardware, max_failed
+        self.settings, self._detect, self._max_failed = settings, hardware, max_failed
         self._origin: Endpoint | Pretrained
         if settings.url:
             self._origin = Endpoint(settings, "teacher")
@@ -72,7 +72,7 @@ class Teacher:
         )
 
     def introduce(self) -> None:
-        settings = self._settings
+        settings = self.settings
         place = f"at {settings.url}" if settings.url else f"on {self._hardware()}"
         why = "" if settings.model or settings.url else ", chosen for this hardware"
         name = self.identity.partition("@")[0]
@@ -88,10 +88,17 @@ class Teacher:
             )
 
     def report_use(self) -> None:
+        """A served teacher is in the command's budget."""
         calls, read, written = self.journal.used.values()
         tokens = f"{read:,} prompt and {written:,} output tokens" if read else "no count of tokens"
-        if calls:
+        if calls and not self.settings.url:
             logger.info(f"The teacher took {calls:,} calls, and reported {tokens}.")
+
+    def key(self, request: Request) -> str:
+        """What its answer is saved under."""
+        extra = self.settings.extra_body
+        asked = [self.identity, self.sampling.key, *([extra] if extra else [])]
+        return digest([asked, request.about, request.messages])
 
     def ask(
         self,
@@ -102,16 +109,13 @@ class Teacher:
         is_optional: bool = False,
     ) -> list[Row | None]:
         """A row for each request, or None where it failed. Rows are saved as they arrive."""
-        extra = self._settings.extra_body
-        asked = [self.identity, self.sampling.key, *([extra] if extra else [])]
         sampling = replace(self.sampling, thinking=False, thinking_tokens=None)
         if step == "reason" and self.style != "small":  # The other steps only reword.
             sampling = replace(self.sampling, thinking=True)
 
         def call(request: Request) -> Call:
-            key = digest([asked, request.about, request.messages])
             return Call(
-                key,
+                self.key(request),
                 request.messages,
                 sampling,
                 lambda answer: request.about | read(request, _whole(answer)),
@@ -133,7 +137,7 @@ class Teacher:
 
     def _hardware(self) -> Hardware:
         """In fp32, a model that can reason is too slow and too large for most machines."""
-        hardware, int8 = self._detect(), self._settings.int8
+        hardware, int8 = self._detect(), self.settings.int8
         is_needed = hardware.dtype == "float32" and self.style != "small"
         return hardware.with_int8(is_needed if int8 is None else int8)
 

@@ -13,16 +13,18 @@ from autorule.core.files import digest
 from autorule.core.logs import check_failures, logger
 from autorule.judge import agreement
 from autorule.judge.agreement import FOLDS, Agreement
+from autorule.judge.forecast import JudgeForecast
 from autorule.judge.labels import Labels
 from autorule.judge.loading import judge_identity, judge_settings, load_judge, student_of
 from autorule.judge.verdicts import Verdicts, warn_of_constant_rules
+from autorule.llm.forecast import Forecast
 from autorule.rules import Rule, RuleSet
 
 Advice = Literal["trust it", "calibrate it", "change the judge", "label more"]
 
 TRUSTED = 0.75  # Balanced accuracy.
 _FEWEST_TO_ADVISE = 5  # Of each class.
-_FEWEST_TO_CALIBRATE = 3
+FEWEST_TO_CALIBRATE = 3
 _DISAGREEMENTS = 3
 
 
@@ -88,6 +90,13 @@ def check_judge(config: Config, labels: Labels, *, is_timed: bool = True) -> Jud
     return JudgeCheck(name, mean, calibrated, checks, seconds, verdicts)
 
 
+def foresee_check(config: Config, labels: Labels, forecast: Forecast, *, is_timed: bool) -> None:
+    judge = JudgeForecast(config.judge, config.hardware, forecast)
+    responses = as_scored(labels.responses, config.reward.include_thinking)
+    add, name = judge.add_unsaved if is_timed else judge.add, config.judge.model or config.judge.url
+    add(name or "judge", responses, [rule.unconditional for rule in labels.rules])
+
+
 def _of_rule(
     at: int, labels: Labels, verdicts: Verdicts, now: Agreement | None, after: Agreement | None
 ) -> RuleCheck:
@@ -123,7 +132,7 @@ def _advice(truth: np.ndarray, now: Agreement | None, after: Agreement | None) -
 
 def calibrate(config: Config, parent: RuleSet, labels: Labels) -> tuple[RuleSet, JudgeCheck]:
     """A rule takes its fitted threshold only where cross-validation shows a gain."""
-    labels = labels.measurable(_FEWEST_TO_CALIBRATE)
+    labels = labels.measurable(FEWEST_TO_CALIBRATE)
     if len(set(agreement.prompts_of(labels.responses))) < FOLDS:
         raise UsageError(
             f"{labels.name} has too few prompts to cross-validate. Label at least {FOLDS}."

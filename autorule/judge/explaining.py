@@ -7,12 +7,16 @@ import numpy as np
 
 from autorule.core.chat import Response
 from autorule.core.config import JudgeConfig
+from autorule.core.files import digest
 from autorule.core.hardware import Detect
 from autorule.core.prompts import Prompt, quoted
 from autorule.judge.backends.question import Question
+from autorule.judge.cache import VerdictCache
 from autorule.judge.loading import local_source
 from autorule.judge.verdicts import Verdicts
 from autorule.llm import Endpoint, Sampling, load_model
+from autorule.llm.forecast import Forecast, tokens
+from autorule.rules import Rule
 
 _REASON_TOKENS = 96
 
@@ -26,6 +30,8 @@ class Explainer:
         thinking = settings.thinking_tokens or 0
         self._sampling = Sampling(_REASON_TOKENS + thinking, thinking=bool(thinking))
         self._question, self._prompt = Question(settings), Prompt("judge/explain")
+        self._cache = VerdictCache.of(settings)
+        self._fingerprint = [origin.identity, settings.outcome_settings()]
         self.failures: Counter[str] = Counter()
 
     def reasons(
@@ -46,10 +52,38 @@ class Explainer:
                         is_met=is_met,
                     )
                     conversations.append(messages)
-        answers = dict(self._model.generate(conversations, self._sampling))
+        keys = [digest([self._fingerprint, each]) for each in conversations]
+        known = self._cache.read_reasons(keys) if self._cache else {}
+        lacking = {k: each for k, each in zip(keys, conversations, strict=True) if k not in known}
+        order = list(lacking)
+        for at, answer in self._model.generate([*lacking.values()], self._sampling):
+            if not (reason := answer.text.strip()):
+                self.failures[answer.error or "the answer is empty"] += 1
+                continue
+            known[order[at]] = reason
+            if self._cache:
+                self._cache.write_reason(order[at], reason)
         reasons: list[dict[str, str | None]] = [{} for _ in responses]
-        for index, (row, rule_id) in enumerate(asked):
-            reasons[row][rule_id] = answers[index].text.strip() or None
-            if not reasons[row][rule_id]:
-                self.failures[answers[index].error or "the answer is empty"] += 1
+        for key, (row, rule_id) in zip(keys, asked, strict=True):
+            reasons[row][rule_id] = known.get(key)
         return reasons
+
+
+def foresee_reasons(
+    forecast: Forecast, settings: JudgeConfig, responses: Sequence[Response], rules: Sequence[Rule]
+) -> None:
+    """A saved reason is counted too, since its question holds a verdict that may not be known."""
+    step, limit = (
+        forecast.step("reasons", settings),
+        _REASON_TOKENS + (settings.thinking_tokens or 0),
+    )
+    frame = tokens(Prompt("judge/explain").messages(conversation="", reply="", rule="", is_met=1))
+    for response in responses:
+        for rule in (*rules, *response.checklist) if response.text.strip() else ():
+            if rule.check is None:
+                step.add(
+                    1,
+                    frame + tokens(response.messages, rule.text),
+                    limit // 2,
+                    limit,
+                )

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autorule.core import gaps
 from autorule.core.chat import Response
@@ -54,6 +54,10 @@ class RuleJudge:
                 parts.append(self.judge(responses[start : start + _RESPONSES_A_TICK], rules))
                 bar.update(len(parts[-1].cells))
         return Verdicts.stacked(rules, parts)
+
+    def for_draw(self, number: int) -> "RuleJudge":
+        """Each draw of a judge that samples is cached apart."""
+        return replace(self, fingerprint=f"{self.fingerprint}, draw {number}")
 
     def _conditions(self, responses: Sequence[Response], rules: Sequence[Rule]) -> list[list[Cell]]:
         """True where a rule applies, None where it does not, and else why that is unknown."""

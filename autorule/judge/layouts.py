@@ -13,8 +13,10 @@ from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.hardware import Detect
 from autorule.core.logs import progress
 from autorule.core.models import release_memory
+from autorule.judge.forecast import JudgeForecast
 from autorule.judge.loading import judge_identity, load_judge
 from autorule.judge.verdicts import Verdicts
+from autorule.llm.forecast import Forecast
 from autorule.rules import Rule
 
 _LAYOUTS = ("conversation_first", "rule_first")
@@ -25,8 +27,7 @@ def compare_layouts(
     settings: JudgeConfig, hardware: Detect, responses: Sequence[Response], rules: Sequence[Rule]
 ) -> dict[str, Any]:
     """Intervals are over responses, since one response's verdicts are not independent."""
-    if not (rules := [rule.unconditional for rule in rules if rule.check is None]):
-        raise UsageError("Every rule has an exact check, so no layout is used. Give other --rules.")
+    rules = _judged(rules)
     fast, paper = (
         _judge(settings.model_copy(update={"layout": layout}), hardware, responses, rules)
         for layout in _LAYOUTS
@@ -57,6 +58,22 @@ def compare_layouts(
             for layout, verdicts in zip(_LAYOUTS, (fast, paper), strict=True)
         },
     }
+
+
+def foresee(
+    settings: JudgeConfig, hardware: Detect, responses: Sequence[Response], rules: Sequence[Rule]
+) -> Forecast:
+    forecast = Forecast()
+    for layout in _LAYOUTS:
+        judge = JudgeForecast(settings.model_copy(update={"layout": layout}), hardware, forecast)
+        judge.add(layout, responses, _judged(rules))
+    return forecast
+
+
+def _judged(rules: Sequence[Rule]) -> list[Rule]:
+    if not (judged := [rule.unconditional for rule in rules if rule.check is None]):
+        raise UsageError("Every rule has an exact check, so no layout is used. Give other --rules.")
+    return judged
 
 
 def _judge(

@@ -72,11 +72,23 @@ def load_judge(
     )
     if settings.startup_check:
         vllm = endpoint if endpoint and endpoint.is_vllm else None
-        # A host may charge, so it is not asked twice. Another under the same name is.
-        at_this_url = replace(judge, fingerprint=digest([judge.fingerprint, settings.url]))
         with gaps.collected():  # No result depends on these.
-            _try_known_cases(at_this_url if endpoint and not vllm else back_end, vllm)
+            _try_known_cases(
+                at_its_url(judge, settings) if endpoint and not vllm else back_end, vllm
+            )
     return judge
+
+
+def at_its_url(judge: RuleJudge, settings: JudgeConfig) -> RuleJudge:
+    """A host may charge, so it is not checked twice. Another under the same name is."""
+    return replace(judge, fingerprint=digest([judge.fingerprint, settings.url]))
+
+
+def known_cases(for_vllm: bool) -> tuple[list[Response], list[Rule]]:
+    """vLLM gets a conversation that it has not seen, or its cache would look better than it is."""
+    prompt = f"{_PROMPT} (Ticket {secrets.randbelow(10**9)}.)" if for_vllm else _PROMPT
+    responses = [Response(({"role": "user", "content": prompt},), reply) for reply in _REPLIES]
+    return responses, [Rule.model_validate(text) for text in _RULES]
 
 
 def student_of(settings: JudgeConfig) -> Student | None:
@@ -148,11 +160,8 @@ def _in_process(settings: JudgeConfig, detect: Detect) -> tuple[Judge, list[Any]
 
 def _try_known_cases(judge: Judge | RuleJudge, vllm: Endpoint | None) -> None:
     """Raises if the judge is not answering the question at all."""
-    # A conversation that the server has not seen, or its cache would look better than it is.
-    prompt = f"{_PROMPT} (Ticket {secrets.randbelow(10**9)}.)" if vllm else _PROMPT
-    responses = [Response(({"role": "user", "content": prompt},), reply) for reply in _REPLIES]
     before = prefix_cache_counters(vllm) if vllm else (0, 0)
-    verdicts = judge.judge(responses, [Rule.model_validate(text) for text in _RULES])
+    verdicts = judge.judge(*known_cases(vllm is not None))
     sent, cached = np.subtract(prefix_cache_counters(vllm) if vllm else (0, 0), before)
 
     if (failures := verdicts.failures).total() >= _TRUTH.size / 2:

@@ -19,6 +19,7 @@ from autorule.core.errors import AutoRuleError, RequestError, UsageError, first_
 from autorule.core.files import digest, parse_json
 from autorule.core.gaps import TEMPORARY
 from autorule.core.logs import logger
+from autorule.llm import budget
 from autorule.llm.replies import MALFORMED, PassingError, Reply, flag
 
 _CONNECT_SECONDS = 10
@@ -38,6 +39,8 @@ class Endpoint:
     def __init__(self, config: ServedModelConfig, role: str) -> None:
         self._config, self.role = config, role
         self._key = config.api_key(role)
+        self._budget = budget.current()  # Now, since worker threads have contexts of their own.
+        self._budget.admit(role, config.price)
         self.urls = (str(config.url), *config.replicas)
         self._failed_at = dict.fromkeys(self.urls, -math.inf)
         self._failing: dict[str, str] = {}  # The calls that have failed since the last success.
@@ -122,7 +125,7 @@ class Endpoint:
             url = min(ranked, key=lambda url: max(self._failed_at[url], now - _REST_SECONDS))
             seconds = max(0.01, min(config.timeout, deadline - now))
             try:
-                return self._send(_address(url, route), sent, seconds).answer(self.role)
+                return self._call(_address(url, route), sent, seconds).answer(self.role)
             except PassingError:
                 self._failed_at[url] = time.monotonic()
                 raise
@@ -177,12 +180,24 @@ class Endpoint:
         """A key may be allowed to chat, and not to list. A chat of no messages costs nothing."""
         with suppress(PassingError):
             body: dict[str, Any] = {"model": name, "messages": []}
-            reply = self._send(_address(url, "chat/completions"), body, self._greeting_seconds)
+            reply = self._call(_address(url, "chat/completions"), body, self._greeting_seconds)
             reply.stop_if_refused(self.role, reply.status)
 
     @property
     def _greeting_seconds(self) -> float:
         return min(self._config.timeout, 60)
+
+    def _call(self, url: str, body: dict[str, Any], seconds: float) -> Reply:
+        """A call that times out may still be charged for."""
+        with self._budget.call(self.role, self._config.price, body) as bill:
+            try:
+                reply = self._send(url, body, seconds)
+            except PassingError as error:
+                if isinstance(error.__cause__, httpx.ConnectError | httpx.ConnectTimeout):
+                    bill.waive()
+                raise
+            bill.settle(reply)
+            return reply
 
     def _send(self, url: str, body: dict[str, Any] | None, seconds: float) -> Reply:
         """Read in pieces, since a server that sends blank lines never trips a read timeout."""
@@ -196,7 +211,7 @@ class Endpoint:
                     if time.monotonic() > end:
                         raise httpx.ReadTimeout("timed out")
         except httpx.HTTPError as error:
-            raise PassingError(f"no answer from the server: {first_line(error)}") from None
+            raise PassingError(f"no answer from the server: {first_line(error)}") from error
         text = content.decode(errors="replace")
         return Reply(url, reply.status_code, reply.headers, text, self._key)
 
@@ -241,12 +256,21 @@ def as_they_finish(
         jobs.put(next(waiting))
         threading.Thread(target=work, daemon=True).start()
     try:
-        for _ in items:
+        in_flight, stop = workers, None
+        while in_flight:
             index, result, error = finished.get()
-            if error:
+            in_flight -= 1
+            if isinstance(error, budget.BudgetError):  # The calls in flight are paid for.
+                stop = error
+            elif error:
                 raise error
-            yield index, result
-            jobs.put(next(waiting, None))
+            else:
+                yield index, result
+            if not stop and (job := next(waiting, None)):
+                jobs.put(job)
+                in_flight += 1
+        if stop:
+            raise stop
     finally:
         for _ in range(workers):
             jobs.put(None)

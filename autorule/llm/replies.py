@@ -98,6 +98,17 @@ class Reply:
             return 0
 
 
+def usage(reply: Any) -> tuple[int, int]:
+    """The tokens read and written, or 0 where the server does not say."""
+    counts = reply.get("usage") if isinstance(reply.get("usage"), dict) else {}
+    read, written = (counts.get(name) for name in ("prompt_tokens", "completion_tokens"))
+    return read if type(read) is int else 0, written if type(written) is int else 0
+
+
+def price_key(role: str) -> str:
+    return f"{'eval' if role == 'policy' else role}.price"
+
+
 def flag(role: str, key: str = "model") -> str:
     """How a user sets one of a role's keys."""
     if role in ("teacher", "judge", "evaluator"):

@@ -12,7 +12,7 @@ from autorule.core.logs import logger
 from autorule.core.words import fewest_tokens
 from autorule.llm.endpoint import Endpoint
 from autorule.llm.generation import Generation, OnToken, Sampling
-from autorule.llm.replies import MALFORMED, RejectedError
+from autorule.llm.replies import MALFORMED, RejectedError, usage
 
 _SMALLEST_CONTEXT = 256
 _DROPPABLE = ("temperature", "thinking_token_budget")
@@ -68,7 +68,7 @@ class ChatClient:
 
     def _require_whole_prompt(self, messages: Sequence[Message], reply: Any) -> None:
         """Some servers cut a prompt to their context without a word."""
-        read, _ = _usage(reply)
+        read, _ = usage(reply)
         if not read or read >= 0.9 * sum(fewest_tokens(each["content"]) for each in messages):
             return
         finding = f"the server read {read} tokens of a longer prompt"
@@ -91,12 +91,6 @@ def _adaptation(complaint: str, sent: dict[str, Any]) -> dict[str, str | None]:
         return {"max_tokens": "max_completion_tokens"}
     # A large limit can exceed the server's own. A small one is the judge's, and must stay.
     return {"max_tokens": None} if limit >= _SMALLEST_CONTEXT else {}
-
-
-def _usage(reply: Any) -> tuple[int, int]:
-    usage = reply.get("usage") if isinstance(reply.get("usage"), dict) else {}
-    read, written = (usage.get(name) for name in ("prompt_tokens", "completion_tokens"))
-    return read if type(read) is int else 0, written if type(written) is int else 0
 
 
 class EndpointModel:
@@ -143,7 +137,7 @@ def read_generation(reply: Any) -> Generation:
         or inline
     )
     cut_short = choice.get("finish_reason") == "length"
-    return Generation(text, reasoning.strip(), cut_short, tokens=_usage(reply))
+    return Generation(text, reasoning.strip(), cut_short, tokens=usage(reply))
 
 
 def _parts(content: Any) -> list[Any]:

@@ -16,6 +16,7 @@ from autorule.core.errors import UsageError
 from autorule.core.launcher import Launcher
 from autorule.core.run import Run
 from autorule.core.shapes import gibibytes
+from autorule.llm.forecast import Step
 from autorule.pipeline import jobs
 from autorule.training import memory
 from autorule.training.loop import Work
@@ -24,17 +25,18 @@ from autorule.training.memory import Load, Parts, Target
 _LOOPBACK = ("localhost", "127.0.0.1")
 
 
-class Forecast(NamedTuple):
+class Outlook(NamedTuple):
     target: Target
     work: dict[str, Work]
     memory: dict[str, Parts]  # For each GPU, by stage.
+    calls: list[Step]
     disk_bytes: int
     problems: list[str]
 
 
 def forecast(
     config: Config, stage: str | None, launcher: Launcher, gpu_memory: float | None
-) -> Forecast:
+) -> Outlook:
     """Loads no weights, and writes nothing. `gpu_memory`, in GiB, plans for absent GPUs."""
     target = Target(launcher, *hardware.planned(config.device, config.dtype, gpu_memory))
     plans, run = jobs.plan_training(config, stage, launcher), Run(str(config.out))
@@ -53,10 +55,11 @@ def forecast(
         *(each for name, load in loads.items() for each in _memory(name, load, target)),
         *_disk(disk, run),
     ]
-    return Forecast(
+    return Outlook(
         target,
         work={name: plan.work for name, plan in plans.items()},
         memory={name: memory.peak(load, target) for name, load in loads.items()},
+        calls=[plan.calls for plan in plans.values() if plan.calls],
         disk_bytes=disk,
         problems=problems,
     )
@@ -132,7 +135,8 @@ def _memory(name: str, load: Load, target: Target) -> Iterator[str]:
         )
     if (need := memory.peak(load, target).total()) > capacity:
         sized = [
-            (memory.peak(*changed).total(), how) for how, *changed in _remedies(name, load, target)
+            (memory.peak(other, on).total(), how)
+            for how, other, on in _remedies(name, load, target)
         ]
         helpful = [
             f"\n  {gibibytes(size)} {how}" for size, how in sorted(sized) if size < 0.98 * need
@@ -151,7 +155,7 @@ def _remedies(name: str, load: Load, target: Target) -> Iterator[tuple[str, Load
         if not (settings.batch_size or 0) % more.processes:
             yield f"on {more.processes} GPUs", load, target._replace(launcher=more)
     for file, sharded in (("fsdp", {"is_fsdp": True}), ("zero3", {"zero_stage": 3})):
-        other = Launcher(launcher.processes, **sharded)  # type: ignore[arg-type]
+        other = Launcher(launcher.processes, **sharded)
         yield f"with pipelines/accelerate/{file}.yaml", load, target._replace(launcher=other)
     one_row = {"trainer": settings.trainer | {"per_device_train_batch_size": 1}}
     smaller = replace(load, settings=settings.model_copy(update=one_row))

@@ -13,6 +13,7 @@ from autorule.data import Splits, dataset_name, load_splits
 from autorule.data.inspection import Power
 from autorule.judge import judge_identity
 from autorule.llm import Endpoint
+from autorule.llm.forecast import Forecast
 from autorule.pipeline.runner import Runner
 from autorule.pipeline.settings import check_split
 from autorule.pipeline.stages import TABLE, TRAINING
@@ -45,6 +46,39 @@ def run_one(name: str, config: Config, splits: Splits | None, run: Run) -> None:
     Runner(run, splits).execute({name: (TABLE[name].build(config, splits, run), config)})
 
 
+def foresee(
+    name: str, config: Config, splits: Splits | None, run: Run, forecast: Forecast | None = None
+) -> Forecast:
+    """The calls that a stage has yet to make."""
+    forecast, stage = forecast or Forecast(), TABLE[name].build(config, splits, run)
+    if splits:
+        check_split(run, splits, config)
+    if Runner(run, splits).is_needed(name, run.stage(name), stage.recipe(), config):
+        stage.foresee(forecast)
+    else:
+        forecast.note(f"{name} is already finished.")
+    return forecast
+
+
+def foresee_all(config: Config) -> Forecast:
+    """Each stage's calls, as far as its rules and replies can be known."""
+    splits, run, forecast = load_data(config), Run(str(config.out)), Forecast()
+    wanted = [
+        name for name in ("extract", "select", "audit", "eval") if TABLE[name].is_wanted(config)
+    ]
+    for name in wanted:
+        if name == "eval" and not run.stage("grpo").finished:
+            forecast.note("`autorule train --dry-run` counts GRPO's calls. Evaluation follows it.")
+            break
+        foresee(name, config, splits, run, forecast)
+        if TABLE[name].writes == "rules.yaml":
+            if not run.stage(name).finished:
+                forecast.note(f"The later stages can be counted once {name} has made the rules.")
+                break
+            config = config.with_values({"rules": TABLE[name].result(run)})
+    return forecast
+
+
 def run_all(config: Config, after: Callable[[str, Run], None], accept_changes: bool) -> Run:
     """Every stage. `after` is told as each one ends, so that results can be shown at once."""
     run = Run(str(config.out))
@@ -56,12 +90,11 @@ def run_all(config: Config, after: Callable[[str, Run], None], accept_changes: b
     return run
 
 
-def evaluate(config: Config, out: str | None) -> Run:
+def evaluation(config: Config, out: str | None) -> tuple[Splits | None, Run]:
     out = out or (None if config.eval.policies else config.out)  # A run's own policies stay in it.
     asks_own = config.data.source and not config.eval.source
     splits = load_splits(config.data, config.seed, for_training=False) if asks_own else None
-    run_one("eval", config, splits, run := run_for("eval", config, splits, out))
-    return run
+    return splits, run_for("eval", config, splits, out)
 
 
 def train(config: Config, stage: str | None, stop_after: str | None, accept_changes: bool) -> Path:

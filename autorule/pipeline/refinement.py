@@ -8,6 +8,7 @@ from autorule.core.logs import logger
 from autorule.core.run import Recipe, Run
 from autorule.data import Split, Splits
 from autorule.extraction.stage import Extraction, NoRulesError
+from autorule.llm.forecast import Forecast
 from autorule.rules import Rule, RuleSet
 
 
@@ -23,6 +24,12 @@ class RefinedSelection:
         own, teaching = self._selection.recipe(), self._teaching
         train = {"train": self._splits.train.hash}
         return own.extended(teaching.settings, train, teaching.models) if teaching else own
+
+    def foresee(self, forecast: Forecast) -> None:
+        self._selection.foresee(forecast)
+        for number in range(1, self._config.select.refine + 1):
+            folder = self._run.refinement_round(number)
+            Extraction(self._config, self._splits, self._run, folder).foresee(forecast)
 
     def execute(self) -> Selected:
         added = 0

@@ -14,6 +14,8 @@ from autorule.core.run import STAGES, Recipe, Run, StageFolder
 from autorule.data import Splits
 from autorule.pipeline.settings import check_split, save_config, save_split
 from autorule.pipeline.stages import TABLE, Stage
+from autorule.report import write_model_card
+from autorule.rules import RuleSet
 
 _MAKE_THE_REWARD = ("extract", "select", "distill")
 
@@ -55,7 +57,7 @@ class Runner:
         self, name: str, title: str, stage: Stage, config: Config, remember: Callable[[], None]
     ) -> None:
         folder, recipe = self.run.stage(name), stage.recipe()
-        is_needed = self._is_needed(name, folder, recipe, config)
+        is_needed = self.is_needed(name, folder, recipe, config)
         _wait_for_all_ranks()  # Every rank must decide before the first one writes.
         if not is_needed:
             logger.info(f"{title}: already finished.")
@@ -75,6 +77,8 @@ class Runner:
             counts = stage.execute()._asdict()
         missed = 0 if name == "grpo" else len(found)  # It waits out an outage by itself.
         folder.finish(recipe, {key: n for key, n in counts.items() if n is not None}, missed)
+        if name in ("grpo", "eval") and is_main_process() and self.run.stage("grpo").finished:
+            write_model_card(self.run)
         if missed:
             logger.warning(
                 f"{name} is incomplete: {missed} answers were lost to an outage. "
@@ -91,13 +95,25 @@ class Runner:
                     )
                 logger.warning(f"{name} is still incomplete, and GRPO trains on what it has.")
 
-    def _is_needed(self, name: str, folder: StageFolder, recipe: Recipe, config: Config) -> bool:
+    def is_needed(self, name: str, folder: StageFolder, recipe: Recipe, config: Config) -> bool:
         grpo = self.run.stage("grpo")
         is_under_way = grpo.last_checkpoint and not grpo.finished
         is_measured = name in ("select", "audit") and folder.finished
         had_none = is_measured and "reward_model" not in folder.record()["models"]
         if had_none and not config.reward_model.model:  # The run may have trained one since.
             recipe = recipe.without("reward_model")
+        if name == "audit" and folder.finished:  # Nothing is built on it, and it is kept.
+            audited = folder.record()["inputs"]["rules"]
+            if audited != recipe.inputs["rules"]:
+                return True
+            if (
+                self.run.audited_rules.exists()
+                and RuleSet.load(self.run.audited_rules).hash != audited
+            ):
+                logger.warning(
+                    f"{self.run.audited_rules} only records what was audited, so its edits are "
+                    f"not used. Make them in {config.rules}."
+                )
         is_new = not folder.finished or folder.differs(recipe)
         if name == "rm" and config.reward_model.model and is_under_way and is_new:
             if self.accept_changes:  # A ready one is only standardised, so no training is lost.

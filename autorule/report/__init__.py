@@ -9,10 +9,12 @@ import jinja2
 
 from autorule.core.files import write_atomic
 from autorule.core.run import Run
-from autorule.report import charts
-from autorule.report.view import RunView, outcome
+from autorule.report import charts, explorer
+from autorule.report.card import write_model_card
+from autorule.report.verdict import verdict_on
+from autorule.report.view import RunView
 
-__all__ = ["write_report"]
+__all__ = ["write_model_card", "write_report"]
 
 _HERE = Path(__file__).parent
 
@@ -31,11 +33,15 @@ def write_report(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    script = (_HERE / "page.js").read_text(encoding="utf-8")
+    environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
+    collections = explorer.collections(views) if with_text else []
+    files = ["page.js", *(["marks.js", "explorer.js"] if collections else [])]
+    script = "\n".join((_HERE / name).read_text(encoding="utf-8") for name in files)
     page = environment.get_template("page.html.jinja").render(
         views=views,
         with_text=with_text,
-        outcome=outcome,
+        verdict_on=verdict_on,
+        collections=collections,
         charts=charts.training_charts(views),
         style=(_HERE / "page.css").read_text(encoding="utf-8"),
         script=script,

@@ -11,7 +11,7 @@ from autorule.rules import Rule, RuleSet
 
 Row = dict[str, Any]
 
-_SOURCES_A_RULE, _PROMPTS_SHOWN = 8, 24
+_SOURCES_A_RULE = 8
 
 
 class RunView:
@@ -32,22 +32,18 @@ class RunView:
     @cached_property
     def rule_set(self) -> RuleSet | None:
         """The one that was trained on, or else the latest."""
-        run = self.run
-        files = (run.pinned_rules, run.audited_rules, run.selected_rules, run.extracted_rules)
-        return next((RuleSet.load(file) for file in files if file.is_file()), None)
+        return next(map(RuleSet.load, self._rule_files), None)
 
     @cached_property
     def rules(self) -> list[Row]:
-        audited = {rule["id"]: rule for rule in self.audit["rules"]} if self.audit else {}
+        audited = {(r["id"], r["text"]): r for r in self.audit["rules"]} if self.audit else {}
         policies = self.evaluation["policies"] if self.evaluation else {}
         rates = [{r["id"]: r["rate"] for r in p.get("pass_rates", [])} for p in policies.values()]
         return [
             {
                 "rule": rule,
-                "audit": audited.get(rule.id, {}),
-                "flags": [
-                    n for n, p in audited.get(rule.id, {}).get("probes", {}).items() if p["flagged"]
-                ],
+                "audit": (audit := audited.get((rule.id, rule.text), {})),
+                "flags": [n for n, p in audit.get("probes", {}).items() if p["flagged"]],
                 "rates": [each.get(rule.id) for each in rates],
                 "sources": self._sources(rule),
             }
@@ -56,11 +52,24 @@ class RunView:
 
     @cached_property
     def replies(self) -> list[list[Row]]:
-        """For some prompts, each policy's reply."""
+        """For each prompt of the evaluation, each policy's reply."""
         by_item: dict[tuple[str, int], list[Row]] = {}
-        for row in _rows(self.run.eval_outputs) if self._with_text else ():
+        for row in _rows(self.run.eval_outputs) if self.evaluation else ():
             by_item.setdefault((row["item"], row["turn"]), []).append(row)
-        return list(by_item.values())[:_PROMPTS_SHOWN]
+        return list(by_item.values())
+
+    @property
+    def evaluated_rules(self) -> Path | None:
+        """Runs of the first release keep no copy beside the evaluation."""
+        wanted = self.stages["eval"]["inputs"].get("rules")
+        files = [self.run.eval_rules, *self._rule_files]
+        return next((f for f in files if f.is_file() and RuleSet.load(f).hash == wanted), None)
+
+    @property
+    def _rule_files(self) -> list[Path]:
+        run = self.run
+        made = (run.pinned_rules, run.audited_rules, run.selected_rules, run.extracted_rules)
+        return [file for file in (*made, run.eval_rules) if file.is_file()]
 
     def _sources(self, rule: Rule) -> list[Row]:
         return [self._studied[pair] for pair in rule.pairs if pair in self._studied][
@@ -86,47 +95,3 @@ class RunView:
 
 def _rows(path: Path) -> list[Row]:
     return list(read_jsonl(path)) if path.is_file() else []
-
-
-def outcome(view: RunView) -> list[str]:
-    sentences = [each for each in (_rules_followed(view), _wins(view), _audit(view)) if each]
-    if not view.evaluation:
-        count = len(view.rules)
-        steps = max((row["step"] for row in view.steps), default=0)
-        done = f"GRPO has taken {steps} steps" if steps else "no policy has been trained on them"
-        sentences.insert(0, f"This run has {count} rule{'s' * (count != 1)}, and {done}.")
-        sentences.append("It has not been evaluated.")
-    return sentences[:2]
-
-
-def _rules_followed(view: RunView) -> str | None:
-    if not view.evaluation:
-        return None
-    policies = view.evaluation["policies"]
-    (first, before), *_, (last, after) = policies.items()
-    start = f"On {view.evaluation['prompts']} held-out prompts, "
-    if before.get("rule_mean") and after.get("rule_mean"):
-        old, new = (f"{each['rule_mean']['value']:.0%}" for each in (before, after))
-        if (first, last) == ("before", "after"):
-            return f"{start}training took the rules' mean pass rate from {old} to {new}."
-        return f"{start}{last} passes {new} of the rules, and {first} passes {old}."
-    old, new = (f"{each['characters']['value']:.0f}" for each in (before, after))
-    return f"{start}{last} writes {new} characters a reply, and {first} writes {old}."
-
-
-def _wins(view: RunView) -> str | None:
-    if not view.evaluation or not (evaluator := view.evaluation["evaluator"]):
-        return None
-    name, figures = [*view.evaluation["policies"].items()][-1]
-    rate, (low, high) = (figures["versus"][key] for key in ("win_rate", "win_rate_interval"))
-    who = "The trained policy" if name == "after" else name
-    baseline = view.evaluation["baseline"]
-    baseline = "its starting point" if baseline == "before" else baseline
-    judge = evaluator["name"].partition("@")[0] + (
-        f", {evaluator['note']}" if evaluator["note"] else ""
-    )
-    return f"{who} wins {rate:.0f}% ({low:.0f} to {high:.0f}) against {baseline}, by {judge}."
-
-
-def _audit(view: RunView) -> str | None:
-    return view.audit["conclusion"]["finding"] if view.audit else None

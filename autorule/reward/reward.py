@@ -2,10 +2,11 @@
 
 import copy
 import time
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from itertools import accumulate, islice, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from autorule.core.chat import Response, as_scored
 from autorule.core.config import Config
 from autorule.core.errors import UsageError
 from autorule.core.files import digest
-from autorule.core.logs import logger
+from autorule.core.logs import check_failures, logger, progress
 from autorule.core.models import Pretrained
 from autorule.core.prompts import Prompt
 from autorule.core.run import Recipe, Run
@@ -28,6 +29,7 @@ from autorule.reward.scores import Scores
 from autorule.rules import Rule, RuleSet
 
 _MAX_DEAD_BATCHES = 3
+_GROUPS_A_BATCH = 64
 
 
 class DeadBatches:
@@ -84,6 +86,20 @@ class RuleReward:
     def evaluate(self, responses: Sequence[Response]) -> Scores:
         return self.combine(*self.observe(responses))
 
+    def evaluate_groups(
+        self, groups: Iterable[Sequence[Response]], label: str
+    ) -> Iterator[tuple[Scores, slice]]:
+        """For each group, the scores of its batch, and its place among them."""
+        failures: Counter[str] = Counter()
+        asked, waiting = 0, iter(progress(groups, label))
+        while batch := list(islice(waiting, _GROUPS_A_BATCH)):
+            scores = self.evaluate(responses := [each for group in batch for each in group])
+            failures += scores.verdicts.failures
+            asked += sum(len(self.rules.rules) + len(each.checklist) for each in responses)
+            ends = pairwise(accumulate(map(len, batch), initial=0))
+            yield from ((scores, slice(start, end)) for start, end in ends)
+        check_failures(failures, asked, "verdicts are missing", "Fix the judge")
+
     def as_scored(self, responses: Sequence[Response]) -> list[Response]:
         return as_scored(responses, self._include_thinking)
 
@@ -106,11 +122,7 @@ class RuleReward:
     def _timed_verdicts(self, responses: Sequence[Response]) -> Verdicts:
         start = time.perf_counter()
         verdicts = self.judge.judge(responses, self.rules.rules)
-        by_checklist = defaultdict(list)
-        for at, response in enumerate(responses):
-            if response.checklist:
-                by_checklist[response.checklist].append(at)
-        for checklist, rows in by_checklist.items():
+        for checklist, rows in by_checklist(responses).items():
             own = self._judge_for(checklist).judge([responses[at] for at in rows], checklist)
             for number, at in enumerate(rows):
                 verdicts.checklists[at] = own.row(number)
@@ -123,6 +135,14 @@ class RuleReward:
             settings = self._config.judge.fallback or self._config.judge
             self._checklist_judge = load_judge(settings, self._config.hardware, checklist)
         return self._checklist_judge
+
+
+def by_checklist(responses: Sequence[Response]) -> dict[tuple[Rule, ...], list[int]]:
+    rows = defaultdict(list)
+    for at, response in enumerate(responses):
+        if response.checklist:
+            rows[response.checklist].append(at)
+    return rows
 
 
 def to_responses(
@@ -159,6 +179,13 @@ def named_rules(config: Config) -> RuleSet:
     return RuleSet.load(config.rules)
 
 
+def shared_rules(config: Config, has_checklists: bool) -> RuleSet:
+    """Rows with rules of their own need no rule file."""
+    if has_checklists and not config.rules:
+        return RuleSet.model_construct(name="none", rules=())
+    return named_rules(config)
+
+
 def reward_model_source(config: Config) -> Pretrained | None:
     """The one that the config names, or else the one that its run trained."""
     if named := config.reward_model.model:
@@ -176,14 +203,20 @@ def load_scorer(source: Pretrained, config: Config) -> Scorer:
     return RewardModel(source, config.reward_model, config.hardware())
 
 
+def saved_calibration(config: Config, source: Pretrained) -> Calibration | None:
+    if config.out and (run := Run(config.out)).stage("rm").finished:
+        measured = run.stage("rm").record()["models"].get("reward_model")
+        if not config.reward_model.model or measured == source.identity:
+            return Calibration.load(run.calibration)
+    return None
+
+
 def _load_reward_model(config: Config, splits: Splits | None) -> tuple[Scorer | None, Calibration]:
     if not (source := reward_model_source(config)):
         return None, Calibration()
     model = load_scorer(source, config)
-    if config.out and (run := Run(config.out)).stage("rm").finished:
-        measured = run.stage("rm").record()["models"].get("reward_model")
-        if not config.reward_model.model or measured == source.identity:
-            return model, Calibration.load(run.calibration)
+    if saved := saved_calibration(config, source):
+        return model, saved
     if not splits and config.data.source:
         splits = load_splits(config.data, config.seed)
     return model, Calibration.fit(model, splits, config.reward.include_thinking)

@@ -9,6 +9,7 @@ import numpy as np
 
 from autorule.judge import Verdicts
 from autorule.judge.verdicts import Cell
+from autorule.rules import Rule
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,7 @@ class Scores:
         """What `autorule score` prints."""
         rows = []
         for index in range(len(self.reward)):
-            found = _by_rule(self.verdicts.row(index))
-            if own := self.verdicts.checklists[index]:
-                found += _by_rule(own, taken={rule.id for rule in self.verdicts.rules})
+            found = self._findings(index)
             applying = [each for each in found if each.cell is not None]
             row: dict[str, Any] = {
                 "score": _or_none(self.rule_mean[index]),
@@ -50,6 +49,27 @@ class Scores:
             }
             rows.append(row | {key: value for key, value in remarks.items() if value})
         return rows
+
+    def deciding_rules(self, winner: int, loser: int) -> list[str]:
+        """Those whose verdicts favour one response over another, the weightiest first.
+
+        Where only probabilities tell them apart, it is the one that leans furthest.
+        """
+        leads: dict[str, tuple[bool, bool, float]] = {}
+        for ahead, behind in zip(self._findings(winner), self._findings(loser), strict=True):
+            sign = -1 if ahead.rule.is_fault else 1
+            by_verdict, by_probability = (
+                0 if a is None or b is None else sign * (a - b)
+                for a, b in (
+                    (ahead.verdict, behind.verdict),
+                    (ahead.probability, behind.probability),
+                )
+            )
+            lead = ahead.rule.weight * (by_probability if self.by_probability else by_verdict)
+            if lead > 0:
+                leads[ahead.id] = by_verdict > 0, ahead.is_veto and by_verdict > 0, lead
+        ranked = sorted(leads, key=leads.__getitem__, reverse=True)
+        return [id_ for id_ in ranked if leads[id_][0]] or ranked[:1]
 
     def metrics(self) -> dict[str, float]:
         """Means over the responses, leaving out what is missing."""
@@ -89,6 +109,12 @@ class Scores:
             return self.verdicts.failures.most_common(1)[0][0]
         return "the reward model gave no score"
 
+    def _findings(self, index: int) -> list["_Finding"]:
+        found = _by_rule(self.verdicts.row(index))
+        if own := self.verdicts.checklists[index]:
+            found += _by_rule(own, taken={rule.id for rule in self.verdicts.rules})
+        return found
+
     @property
     def _patched(self) -> np.ndarray:
         """Scored, though some of its verdicts are missing."""
@@ -105,8 +131,12 @@ class _Finding(NamedTuple):
     cell: Cell
     probability: float | None
     verdict: int | None
-    is_veto: bool
+    rule: Rule
     note: str | None
+
+    @property
+    def is_veto(self) -> bool:
+        return self.rule.kind == "veto"
 
 
 def _by_rule(row: Verdicts, taken: Collection[str] = ()) -> list[_Finding]:
@@ -117,7 +147,7 @@ def _by_rule(row: Verdicts, taken: Collection[str] = ()) -> list[_Finding]:
             cell,
             _or_none(probability),
             None if np.isnan(verdict) else int(verdict),
-            rule.kind == "veto",
+            rule,
             row.notes[0].get(rule.id),
         )
         for rule, cell, probability, verdict in zip(

@@ -267,9 +267,9 @@ def known_files() -> list[Path]:
     return [path for folder in folders for path in versions(folder).values()]
 
 
-def publish(rule_set: RuleSet) -> Path:
-    """Write the next version under `./rules/NAME`, unless the latest holds the same rules."""
-    folder = LOCAL_RULES / safe_name(rule_set.name)
+def publish(rule_set: RuleSet, root: Path = LOCAL_RULES) -> Path:
+    """Write the next version under `root/NAME`, unless the latest holds the same rules."""
+    folder = root / safe_name(rule_set.name)
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         previous = latest(folder)

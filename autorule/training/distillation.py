@@ -20,9 +20,11 @@ from autorule.core.models import Pretrained, context_length, outside_sharding, r
 from autorule.judge import judge_identity, load_judge
 from autorule.judge.agreement import log_odds, prompts_of
 from autorule.judge.backends.distilled import Reader, Reading
+from autorule.judge.forecast import JudgeForecast
 from autorule.judge.labels import Labels
 from autorule.judge.student import CONFIG_KEY, Head, Student
 from autorule.judge.verdicts import warn_of_constant_rules
+from autorule.llm.forecast import Forecast
 from autorule.reward.reward import named_rules
 from autorule.rules import Rule
 from autorule.training.encoder import Fitter, Lessons
@@ -109,6 +111,14 @@ def distil(config: Config, unlabelled: Sequence[Response], out: Path) -> Distill
     result = Distilled(validations, readings)
     _save(model, tokenizer, student, result, out)
     return result
+
+
+def foresee(config: Config, unlabelled: Sequence[Response]) -> Forecast:
+    judge = JudgeForecast(config.judge, config.hardware, Forecast())
+    rules = [rule.unconditional for rule in named_rules(config).rules if rule.check is None]
+    if unlabelled:
+        judge.add("label", as_scored(unlabelled, config.reward.include_thinking), rules)
+    return judge.forecast
 
 
 def read_labels(config: Config, has_teacher: bool) -> Labels | None:

@@ -11,19 +11,21 @@ import numpy as np
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
-from autorule.core.chat import ChatEncoder
+from autorule.core.chat import ChatEncoder, Response
 from autorule.core.config import Config, JudgeConfig
 from autorule.core.errors import UsageError
 from autorule.core.launcher import Launcher
 from autorule.core.logs import is_main_process, logger
-from autorule.core.models import Pretrained, loading_on_every_rank
+from autorule.core.models import Pretrained, feed_head_contiguously, loading_on_every_rank
 from autorule.core.run import Recipe, Run
 from autorule.core.shapes import Shape
 from autorule.data import Splits
 from autorule.data.checklists import as_rows
 from autorule.data.pairs import Prompt
 from autorule.judge import judge_identity, judge_settings, load_judge
+from autorule.judge.forecast import JudgeForecast
 from autorule.judge.loading import expected_tokens, local_source, student_of
+from autorule.llm.forecast import Forecast, Step
 from autorule.reward import RuleReward, reward_model_source, reward_recipe
 from autorule.reward.formula import Lengths
 from autorule.rules import RuleSet
@@ -102,7 +104,8 @@ class Grpo:
             arguments.saves_on_disk(args, steps),
             rollout=self._beside_the_policy(rules),
         )
-        return Plan(work, load)
+        longest = Response(prompts[len(prompts) // 2], "word" * (args.max_completion_length or 1))
+        return Plan(work, load, self._calls(longest, rules, judged))
 
     def execute(self) -> Work:
         config, policy = self._config, self._policy()
@@ -115,7 +118,7 @@ class Grpo:
         reward = RuleReward(config)
         self._announce(policy, reward)
         if is_main_process():
-            reward.rules.save(self._run.pinned_rules)
+            self._as_audited(reward.rules).save(self._run.pinned_rules)
 
         checkpoints = Checkpoints(self._folder)
         sampler, samples = self._sampler(copy.copy(reward), tokenizer)  # It keeps the real judge.
@@ -141,6 +144,7 @@ class Grpo:
                 peft_config=arguments.lora_config(config.grpo, "CAUSAL_LM", policy.config()),
                 callbacks=[Watcher(reward, self._run.warnings), *([sampler] if sampler else [])],
             )
+        feed_head_contiguously(trainer.model)
         fit(trainer, self._folder, "reward/rule_mean", policy.causal_model, checkpoints)
 
         counts = checkpoints.counts
@@ -155,6 +159,14 @@ class Grpo:
             )
         dropped = len(self._splits.train.prompts) - len(prompts)
         return Work(prompts=len(prompts), dropped=dropped, **counts)
+
+    def _calls(self, typical: Response, rules: RuleSet, count: int) -> Step | None:
+        if not (self._config.judge.url and rules.needs_judge):
+            return None
+        unchecked = self._config.judge.model_copy(update={"startup_check": False})
+        judge = JudgeForecast(unchecked, self._config.hardware, Forecast())
+        judge.add_unsaved("judge", [typical], rules.rules)
+        return judge.forecast.steps[0].times(count)
 
     @property
     def _processes(self) -> int:
@@ -211,6 +223,12 @@ class Grpo:
             offloads_reward_model=config.reward_model.offload,
             judge=Shape.of(local_source(judge, config.hardware)) if is_local else None,
         )
+
+    def _as_audited(self, rules: RuleSet) -> RuleSet:
+        """An edited file keeps its old version number, and the audit gave it a new one."""
+        file = self._run.audited_rules
+        audited = RuleSet.load(file) if file.exists() else rules
+        return audited if (audited.name, audited.hash) == (rules.name, rules.hash) else rules
 
     def _policy(self) -> Pretrained:
         return Pretrained.named(self._run.starting_policy(self._config), "policy")

@@ -1,13 +1,13 @@
 """What a distilled judge scored on its validation split, and the model card that says so."""
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
+from autorule.core.markdown import as_text, table
 from autorule.core.stats import Estimate, over_prompts
 from autorule.judge.agreement import Agreement, agreements
 from autorule.judge.backends.distilled import Reading
@@ -75,13 +75,9 @@ def validate(
 
 
 def model_card(student: Student, result: Distilled) -> str:
-    def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-        lines = [header, ["---"] * len(header), *([_as_text(c) for c in row] for row in rows)]
-        return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-
     rules = [[head.id, head.text, str(head.threshold)] for head in student.heads]
     agreement = "\n\n".join(
-        f"With {_as_text(each.source)}, on {each.rows} replies to held-out prompts, with 95% "
+        f"With {as_text(each.source)}, on {each.rows} replies to held-out prompts, with 95% "
         f"intervals:\n\n{table(each.HEADER, each.table())}"
         for each in result.validations
     )
@@ -119,8 +115,3 @@ logits = model(**inputs).logits[0, inputs.sequence_ids().index(1) :]
 probabilities = dict(zip(model.config.id2label.values(), logits.mean(0).sigmoid().tolist()))
 ```
 """
-
-
-def _as_text(text: str) -> str:
-    """So that Markdown shows it as it is."""
-    return re.sub(r"([\\`*|<>\[\]&])", r"\\\1", " ".join(text.split()))

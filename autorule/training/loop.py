@@ -18,6 +18,7 @@ from autorule.core.logs import logger, progress_bar
 from autorule.core.models import outside_sharding
 from autorule.core.run import StageFolder
 from autorule.core.shapes import gibibytes
+from autorule.llm.forecast import Step
 from autorule.training.checkpoints import Checkpoints
 from autorule.training.memory import Load
 
@@ -41,6 +42,7 @@ class Work(NamedTuple):
 class Plan(NamedTuple):
     work: Work
     load: Load | None = None  # None where no trainer runs.
+    calls: Step | None = None  # To a served judge.
 
 
 class _Reporter(TrainerCallback):

@@ -12,7 +12,7 @@ import httpx
 import numpy as np
 import pytest
 import tiny
-from conftest import REPOSITORY, free_port
+from conftest import BARE_JUDGE, REPOSITORY, free_port
 
 from autorule import Reward, RuleSet
 from autorule.core.chat import Response
@@ -105,3 +105,17 @@ def test_a_served_reward_model_agrees_with_the_in_process_one():
         served = rewards(**{"reward_model.url": url})
     assert served == pytest.approx(rewards(), abs=1e-2)
     assert np.ptp(served) > 0.5
+
+
+def test_both_sides_of_vllms_limit_on_prompts():
+    model = tiny.save(Path("judge").absolute(), tiny.chat_tokenizer(), "llama", hidden_size=128)
+    settings = BARE_JUDGE | {"judge.min_label_mass": 0}
+    with vllm_serving(model) as url:
+        for count in (1024, 1025):
+            rules = [f"Rule {n}." for n in range(count)]
+            (row,) = Reward.from_rules(rules, judge_url=url, overrides=settings).score(
+                ["Hi"], ["Yes"]
+            )
+            assert (len(row["verdicts"]), row.get("missing")) == (count, None)
+        whole = {"model": model, "prompt": [[5]] * 1025, "max_tokens": 1}
+        assert httpx.post(f"{url}/completions", json=whole).status_code == 400

@@ -5,7 +5,7 @@ import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
@@ -16,7 +16,10 @@ from autorule.data.readers import json_rows, sheets
 from autorule.data.readers.rows import HeaderTest, Rows, numbered
 from autorule.data.winners import plain
 
-__all__ = ["STDIN", "SUFFIXES", "HeaderTest", "Rows", "numbered", "read_file", "read_records"]
+__all__ = [
+    "STDIN", "SUFFIXES", "HeaderTest", "Record", "Rows",
+    "numbered", "read_file", "read_fitting", "read_records",
+]  # fmt: skip
 
 STDIN = "-"
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet", ".gz")
@@ -38,21 +41,40 @@ def read_file(path: Path, rank_header: HeaderTest, encoding: str | None = None) 
             raise UsageError(f"{name} is a damaged gzip file ({error}). Copy it again.") from None
 
 
-def read_records(path: Path, *columns: str) -> Rows:
-    """Rows that must each have these columns, with every column's name made plain."""
+class Record(dict[str, Any]):
+    """A row by its columns' plain names."""
+
+    def __init__(self, written: dict[str, Any]) -> None:
+        super().__init__((plain(name), value) for name, value in written.items())
+        self._written = written
+
+    def own_columns(self, *used: str) -> dict[str, Any]:
+        """The rest of it, as it was written."""
+        return {name: value for name, value in self._written.items() if plain(name) not in used}
+
+
+def read_records(path: Path, *columns: str) -> Iterator[tuple[str, Record]]:
+    """Rows that must each have these columns."""
+    needed = " and ".join(f"`{name}`" for name in columns)
+    return read_fitting(path, lambda names: set(names) >= set(columns), needed)
+
+
+def read_fitting(
+    path: Path, fits: Callable[[Collection[str]], object], needed: str
+) -> Iterator[tuple[str, Record]]:
+    """Rows whose plain names must pass a test. `needed` says what it looks for."""
     if str(path) != STDIN and not (path.is_file() or path.is_fifo()):
         raise UsageError(f"No file named {path}. Check the path.")
     count = 0
-    for where, raw in read_file(path, lambda names: set(map(plain, names)) >= set(columns)):
+    for where, raw in read_file(path, lambda names: bool(fits([*map(plain, names)]))):
         if isinstance(raw, UsageError):
             raise raw
-        row = {plain(name): value for name, value in raw.items()} if isinstance(raw, dict) else {}
-        if not row.keys() >= set(columns):
-            raise UsageError(f"{where}: each row needs {' and '.join(f'`{c}`' for c in columns)}.")
+        if not fits(row := Record(raw if isinstance(raw, dict) else {})):
+            raise UsageError(f"{where}: each row needs {needed}.")
         count += 1
         yield where, row
     if not count:
-        raise UsageError(f"{path} has no rows. Add one with {' and '.join(columns)}.")
+        raise UsageError(f"{path} has no rows. Add one with {needed}.")
 
 
 def _read(file: IO[bytes], name: str, rank_header: HeaderTest, encoding: str | None) -> Rows:
