@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -62,8 +63,20 @@ def assistant(text):
     return {"role": "assistant", "content": text}
 
 
+def weights(folder):
+    """A sharded model saves a tied head too, which must still be the embedding."""
+    found = load_file(Path(folder) / "model.safetensors")
+    if "lm_head.weight" in found and read_json(Path(folder) / "config.json")["tie_word_embeddings"]:
+        assert torch.equal(found.pop("lm_head.weight"), found["model.embed_tokens.weight"])
+    old_names = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+    return {
+        re.sub(r"LayerNorm\.\w+", lambda m: old_names.get(m[0], m[0]), k): v
+        for k, v in found.items()
+    }
+
+
 def same_weights(first, second):
-    ours, theirs = (load_file(Path(folder) / "model.safetensors") for folder in (first, second))
+    ours, theirs = weights(first), weights(second)
     return all(torch.equal(ours[name], theirs[name]) for name in ours)
 
 

@@ -63,3 +63,10 @@ def test_a_runaway_pattern_gives_a_missing_verdict():
 def test_bad_checks_are_refused_on_loading(check, message):
     with pytest.raises(UsageError, match=message):
         reward_for({"text": "A rule.", "check": check})
+
+
+def test_an_accent_is_found_however_it_is_encoded():
+    checks = {"contains": "caf\u00e9"}, {"regex": "cafe\u0301"}
+    reward = reward_for(*({"text": str(check), "check": check} for check in checks))
+    rows = reward.score(["Hi"] * 3, ["The cafe\u0301.", "The caf\u00e9.", "The cafe."])
+    assert [row["score"] for row in rows] == [1, 1, 0]

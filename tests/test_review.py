@@ -120,7 +120,7 @@ def test_the_best_reply_is_picked(judged):
     assert rows[0] == GROUPS[0] | {"scores": [0.25, 1, -1, 0], "best": 1}
     assert rows[3]["scores"] == [None, None, 0]
 
-    Path("groups.csv").write_text("Prompt,Response 1,Response 2,Response 3\nOne,beta,alpha,\n")
+    Path("groups.csv").write_text("Prompt,Response 2,Response 1,Response 10\nOne,alpha,beta,\n")
     Path("lists.csv").write_text("prompt,completions\nOne,\"['beta', 'alpha', None]\"\n")
     for sheet in ("groups.csv", "lists.csv"):
         assert judged("rank", "--input", sheet).rows[0]["scores"] == [0.25, 0.75, None]

@@ -3,24 +3,20 @@
 import json
 import sys
 from collections import Counter
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import numpy as np
 import typer
 
 from autorule.cli import options, spending
 from autorule.core.chat import Response
-from autorule.core.config import Config, parse_columns
+from autorule.core.config import parse_columns
 from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.files import json_line
 from autorule.core.logs import logger
 from autorule.data.columns import beside
 from autorule.data.replies import read_candidates, read_replies
 from autorule.rules import RuleSet
-
-if TYPE_CHECKING:
-    from autorule.llm.forecast import Forecast
 
 _CHUNK_ROWS = 64
 # Some rows lack these, and a user's column must have one name in every row.
@@ -62,11 +58,12 @@ def score(
 
     from autorule.judge.explaining import Explainer, foresee_reasons
     from autorule.judge.verdicts import warn_of_constant_rules
+    from autorule.reward.forecast import foresee
     from autorule.reward.reward import RuleReward, shared_rules
 
     shared = shared_rules(settings, any(each.checklist for each in responses))
     if dry_run:
-        forecast = _foresee(settings, shared, responses, "score")
+        forecast = foresee(settings, "score", responses, shared.rules)
         if explain:
             foresee_reasons(forecast, settings.judge, responses, shared.rules)
         spending.print_forecast(forecast)
@@ -144,11 +141,12 @@ def rank(
     responses = [each for row in rows for each in row.responses.values()]
 
     from autorule.evaluation import ranking
+    from autorule.reward.forecast import foresee
     from autorule.reward.reward import RuleReward, shared_rules
 
     shared = shared_rules(settings, any(each.checklist for each in responses))
     if dry_run:
-        spending.print_forecast(_foresee(settings, shared, responses, "rank"))
+        spending.print_forecast(foresee(settings, "rank", responses, shared.rules))
         return
     options.quieten(settings)
     as_text, written = all(row.is_text for row in rows), 0
@@ -187,13 +185,3 @@ def compare_layouts(
 
 def read_responses(file: str) -> list[Response]:
     return [each.response for each in read_replies(file, {})]
-
-
-def _foresee(
-    settings: Config, rules: RuleSet, responses: Sequence[Response], name: str
-) -> "Forecast":
-    from autorule.llm.forecast import Forecast
-    from autorule.reward.forecast import RewardForecast
-
-    RewardForecast(settings, forecast := Forecast()).add(name, responses, rules.rules)
-    return forecast

@@ -46,7 +46,11 @@ def read_replies(
     for where, row in columns.records(fits, "response"):
         asked, said = columns.prompt(row), columns.first("response", _REPLIES, row)
         if asked and said:
-            prompt, reply, used = _whole_prompt(row, asked), decoded(row[said]), [asked, said]
+            prompt, reply, used = (
+                columns.whole_prompt(row, asked),
+                decoded(row[said]),
+                [asked, said],
+            )
             reply = "" if reply is None and said == "output" else reply  # As AlpacaEval takes it.
         else:
             *prompt, last = to_messages(decoded(row["messages"]), "user", where) or [None]
@@ -68,12 +72,12 @@ def read_candidates(
         ) or "responses" in named:
             return [listed] if listed else []
         numbered = [name for name in names if _NUMBERED.fullmatch(name) and name not in LISTS]
-        return numbered if len(numbered) > 1 else []
+        return sorted(numbered, key=lambda name: (len(name), name)) if len(numbered) > 1 else []
 
     found = []
     for where, row in columns.records(lambda n: columns.prompt(n) and holding(n), "responses"):
         asked, held = str(columns.prompt(row)), holding(row)
-        prompt = _whole_prompt(row, asked)
+        prompt = columns.whole_prompt(row, asked)
         replies = (
             _listed(row[held[0]], where)
             if len(held) == 1
@@ -103,6 +107,14 @@ class _Columns:
     def prompt(self, names: Collection[str]) -> str | None:
         return self.first("prompt", _PROMPTS, names)
 
+    def whole_prompt(self, row: Record, name: str) -> Any:
+        """Alpaca's rows keep a part of it in `input`. A column that `--map` names is the whole."""
+        prompt, more = decoded(row[name]), row.get("input")
+        is_split = name == "instruction" and "prompt" not in self._named and isinstance(prompt, str)
+        return (
+            f"{prompt}\n{more}" if is_split and isinstance(more, str) and more.strip() else prompt
+        )
+
     def checklist(self, row: Record) -> Any:
         return self.rules and row.get(self.rules)
 
@@ -117,13 +129,6 @@ class _Columns:
             yield where, row
         if "rules" in named and not has_checklists:
             raise UsageError(f"--map names {named['rules']}, which no row of {file} has. Check it.")
-
-
-def _whole_prompt(row: Record, name: str) -> Any:
-    """Alpaca's rows keep a part of the prompt in `input`."""
-    prompt, more = decoded(row[name]), row.get("input")
-    is_split = name == "instruction" and isinstance(more, str) and more.strip()
-    return f"{prompt}\n{more}" if is_split and isinstance(prompt, str) else prompt
 
 
 def _listed(cell: Any, where: str) -> list[Any]:

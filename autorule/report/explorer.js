@@ -20,7 +20,9 @@
 
   const ruleNumber = () => ($("rule").value === "" ? null : Number($("rule").value));
   const isMarking = () => !$("mark").hidden;
-  const percent = (probability) => `${Math.round(100 * probability)}%`;
+  const percent = (share) => `${Number((100 * share).toFixed(1))}%`;
+  const odds = (probability, rule) =>
+    `${percent(probability)} likely${rule.threshold === 0.5 ? "" : `, true above ${percent(rule.threshold)}`}`;
 
   function turns(messages) {
     const role = (message) => (messages.length > 1 ? element("b", "", `${message.role}: `) : "");
@@ -91,7 +93,7 @@
     const probability = side.probabilities[at];
     const label = marks.get(side, rule);
     const notes = [
-      probability === null || rule.exact ? "" : percent(probability),
+      probability === null || rule.exact ? "" : odds(probability, rule),
       label === undefined ? "" : `marked ${label === verdict ? "right" : "wrong"}`,
     ];
     const tone = verdict !== 1 ? "soft" : rule.fault ? "flag" : "pass";
@@ -166,14 +168,14 @@
     const current = queue[position];
     if (current) {
       const { item, side, rule, verdict, probability } = current;
-      const odds = probability === null ? "" : ` ${percent(probability)} likely; true above ${percent(rule.threshold)}`;
+      const said = element("b", "", verdict ? "true" : "false");
       $("case").replaceChildren(
-        element("div", "claim", element("span", "statement", rule.text)),
-        element("div", "claim", "The judge says ", element("b", "said", verdict ? "true" : "false"), element("small", "", odds)),
+        element("div", "claim", rule.text),
+        element("div", "claim", "The judge says ", said, " ", element("small", "", probability === null ? "" : odds(probability, rule))),
         element("b", "", "Prompt"),
         turns(side.prompt ?? item.prompt),
         element("b", "", "Reply"),
-        element("div", "text response", side.text),
+        element("div", "text", side.text),
       );
     } else {
       $("case").replaceChildren("No unmarked verdict of a judge's matches these filters.");

@@ -50,7 +50,7 @@ const marks = (() => {
     const count = rows.reduce((sum, row) => sum + Object.keys(row.labels).length, 0);
     const enough = rows.length >= FEWEST_REPLIES && ready;
     return [
-      `${count} marked, on ${rows.length} replies.`,
+      `${count} marked, on ${rows.length} ${rows.length === 1 ? "reply" : "replies"}.`,
       enough
         ? `That is enough to check ${ready} of ${rules.length} rules, and more is better.`
         : `A check needs ${FEWEST_REPLIES} replies, and a rule that is true of one and false of another.`,

@@ -52,3 +52,10 @@ class RewardForecast:
             if key not in self._counted:
                 self._counted.add(key)
                 step.add(1, len(tokens), 0, 0)
+
+
+def foresee(
+    config: Config, name: str, responses: Sequence[Response], rules: Sequence[Rule]
+) -> Forecast:
+    RewardForecast(config, forecast := Forecast()).add(name, responses, rules)
+    return forecast

@@ -4,6 +4,7 @@ import json
 import math
 from contextlib import suppress
 from typing import Literal, Self
+from unicodedata import normalize
 
 import regex
 from pydantic import NonNegativeInt, field_validator, model_validator
@@ -69,6 +70,9 @@ class Check(Schema):
 
     def _finds(self, pattern: str, reply: str) -> bool:
         flags = regex.IGNORECASE if self.ignore_case else 0
+        pattern, reply = (
+            normalize("NFC", each) for each in (pattern, reply)
+        )  # é has two spellings.
         try:
             return regex.search(pattern, reply, flags, timeout=_REGEX_SECONDS) is not None
         except TimeoutError:

@@ -98,6 +98,8 @@ def fit(
     logger.info(f"Device: {trainer.args.world_size} x {trainer.args.device.type}, in {precision}.")
     if checkpoint := checkpoints.resume_from:
         logger.info(f"Resuming from {checkpoint}.")
+    if trainer.is_fsdp_enabled:
+        _name_the_layers(trainer.accelerator.state.fsdp_plugin, trainer.model)
     with checkpoints.watching():
         trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
     trainer.accelerator.wait_for_everyone()
@@ -124,6 +126,15 @@ def fit(
             trainer.processing_class.save_pretrained(folder.model)
     trainer.accelerator.wait_for_everyone()
     trainer.accelerator.free_memory()
+
+
+def _name_the_layers(fsdp_plugin: Any, model: Any) -> None:
+    """An encoder lists its embeddings among them, which accelerate would then shard twice."""
+    embedding = model.get_input_embeddings()
+    holders = {type(each).__name__ for each in model.modules() if embedding in each.modules()}
+    layers = {type(each).__name__ for each in model.modules()} & {*(model._no_split_modules or ())}
+    if layers & holders and not fsdp_plugin.transformer_cls_names_to_wrap:
+        fsdp_plugin.transformer_cls_names_to_wrap = sorted(layers - holders)
 
 
 def _save_whole_from_now(fsdp_plugin: Any) -> None:

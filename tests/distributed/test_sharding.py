@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 
 import pytest
-from conftest import BARE_JUDGE_FLAGS, REPOSITORY, free_port, read_rows, same_weights, sets
+import tiny
+from conftest import BARE_JUDGE_FLAGS, REPOSITORY, free_port, read_rows, same_weights, sets, weights
 from launches import LAUNCHERS, accelerate, assert_trained, kill_launched, launch, launched, served
-from safetensors.torch import load_file
 from servers import Http, likes_e
 
 pytestmark = pytest.mark.distributed
@@ -65,7 +65,7 @@ def as_if_killed_in_sft_and_rm(run, copy):
 
 
 def distance(first, second):
-    ours, theirs = (load_file(Path(folder, "model.safetensors")) for folder in (first, second))
+    ours, theirs = weights(first), weights(second)
     return sum(float((ours[name] - theirs[name]).square().sum()) for name in ours) ** 0.5
 
 
@@ -99,11 +99,13 @@ def test_sharded_training(job, config, lora, unsharded, chat_model, cross_encode
     assert max(gaps.values()) < TOLERANCE
 
 
-def test_colocated_rollouts(job, chat_model, cross_encoder):
-    flags = sets(grpo={"rollouts": "colocate", "max_prompt_tokens": 120})
+def test_colocated_rollouts(job, cross_encoder):
+    # vLLM's CPU build takes no narrower heads.
+    policy = tiny.save(Path("policy").absolute(), tiny.chat_tokenizer(), "llama", hidden_size=128)
+    flags = sets(grpo={"rollouts": "colocate", "max_prompt_tokens": 120}, policy__model=policy)
     log = job(accelerate("fsdp.yaml"), "whole", *flags, **ON_CPU_VLLM)
     assert "max_model_len': 128" in log
-    assert_trained("whole", chat_model, cross_encoder)
+    assert_trained("whole", policy, cross_encoder)
     # Had vLLM kept its first weights, its probabilities would drift from the policy's.
     drift = [
         r["sampling/sampling_logp_difference/max"] for r in read_rows("whole/grpo/metrics.jsonl")

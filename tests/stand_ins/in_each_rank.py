@@ -24,6 +24,8 @@ def shard_on_cpu():
     from accelerate import DistributedType
     from accelerate.state import AcceleratorState, PartialState
 
+    if not {"ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED"} & os.environ.keys():
+        return
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
     PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_GPU)
     PartialState.wait_for_everyone = lambda _: torch.distributed.barrier()
