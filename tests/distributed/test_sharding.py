@@ -104,7 +104,7 @@ def test_colocated_rollouts(job, cross_encoder):
     policy = tiny.save(Path("policy").absolute(), tiny.chat_tokenizer(), "llama", hidden_size=128)
     flags = sets(grpo={"rollouts": "colocate", "max_prompt_tokens": 120}, policy__model=policy)
     log = job(accelerate("fsdp.yaml"), "whole", *flags, **ON_CPU_VLLM)
-    assert "max_model_len': 128" in log
+    assert "vLLM reads 128 tokens" in log
     assert_trained("whole", policy, cross_encoder)
     # Had vLLM kept its first weights, its probabilities would drift from the policy's.
     drift = [

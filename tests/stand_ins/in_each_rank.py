@@ -40,11 +40,17 @@ def shard_on_cpu():
 
 def colocate_on_cpu():
     """vLLM's CPU build repacks its weights, and could then not be sent new ones."""
+    from vllm import LLM
     from vllm.model_executor.layers import utils
 
     def plain(layer, *_, **__):
         layer.cpu_linear = torch.nn.functional.linear
 
+    def in_fp32(self, **settings):  # In bf16, rounding would hide stale weights.
+        print(f"vLLM reads {settings['max_model_len']} tokens", flush=True)
+        start(self, **settings, dtype="float32")
+
+    start, LLM.__init__ = LLM.__init__, in_fp32
     utils.dispatch_cpu_unquantized_gemm = plain
 
 
