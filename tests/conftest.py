@@ -63,6 +63,11 @@ def assistant(text):
     return {"role": "assistant", "content": text}
 
 
+def conversations(row):
+    """Of an exported row, without the user's own columns."""
+    return {name: row[name] for name in ("prompt", "chosen", "rejected") if name in row}
+
+
 def weights(folder):
     """A sharded model saves a tied head too, which must still be the embedding."""
     found = load_file(Path(folder) / "model.safetensors")

@@ -185,6 +185,7 @@ def test_the_papers_recipe_fits_the_node_that_it_is_for(
         "autorule.training.grpo.Grpo._fitting", lambda _, prompts, __: [prompts[0]] * 1024
     )
     install("vllm", "0.32.0")
+    assert "The settings fit" in autorule(*command).out
     said = autorule(*command, *sets(reward_model__offload=False), expect=2).err
     assert "GiB with reward_model.offload=true" in said
 

@@ -172,7 +172,12 @@ def test_score_gives_probabilities_and_reasons_and_can_reward_probabilities(auto
     write_rows("one.jsonl", labelled()[1:2])
     command = ["score", "--rules=rules.json", "--input=one.jsonl", *BARE_JUDGE_FLAGS]
     command.append(f"--judge-url={serve(script).url}")
-    assert autorule(*command).rows == [{"score": 0, "verdicts": {"alpha": 0, "says-beta": 0}}]
+    plain = {
+        "labels": labelled()[1]["labels"],
+        "score": 0,
+        "verdicts": {"alpha": 0, "says-beta": 0},
+    }
+    assert autorule(*command).rows == [plain]
     (row,) = autorule(*command, "--probabilities", "--explain").rows
     assert row["probabilities"] == pytest.approx({"alpha": 0.3, "says-beta": 0.1})
     assert row["reasons"] == {rule["id"]: f"About: {rule['text']}" for rule in RULES}

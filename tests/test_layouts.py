@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
-from conftest import REPOSITORY, SHARED_DATA, assistant, user, write_rows
+from conftest import REPOSITORY, SHARED_DATA, assistant, conversations, user, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -29,7 +29,7 @@ def export(autorule):
         result = autorule(
             "data", "export", write_rows("pairs.jsonl", rows), *arguments, expect=expect
         )
-        return result.err if expect else result.rows
+        return result.err if expect else list(map(conversations, result.rows))
 
     return run
 

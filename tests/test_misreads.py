@@ -6,7 +6,7 @@ from pathlib import Path
 
 import openpyxl
 import pytest
-from conftest import SHARED_DATA, assistant, user, write_rows
+from conftest import SHARED_DATA, assistant, conversations, user, write_rows
 
 from autorule import RuleSet
 
@@ -27,7 +27,10 @@ def pairs(autorule):
             source = "in.csv"
         read.result = autorule("data", "export", source, *flags)
         return [
-            tuple("|".join(message["content"] for message in part) for part in row.values())
+            tuple(
+                "|".join(message["content"] for message in part)
+                for part in conversations(row).values()
+            )
             for row in read.result.rows
         ]
 

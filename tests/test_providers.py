@@ -70,7 +70,7 @@ def test_retry_after_is_honoured(extract, monkeypatch, as_date):
 def test_a_wait_past_the_deadline_fails_the_call_at_once(extract):
     result, _ = extract(first(Http(429, headers={"Retry-After": "86400"})))
     assert read_json("run/extract/stage.json")["counts"]["pairs"] == 6
-    assert "The teacher took" in result.err
+    assert "Spent on the teacher" in result.err
 
 
 def test_blank_lines_cannot_outlast_the_deadline(extract):
@@ -159,7 +159,7 @@ def test_a_dry_run_calls_nothing_and_the_real_one_reports_its_use(extract):
         if step_of(body) == "reason"
     ]
     assert (int(calls), int(expected.replace(",", ""))) == (6, sum(reasoned))
-    assert f"took {len(requests)} calls" in result.err
+    assert f"teacher: {len(requests)} calls" in result.err
     assert f"{10 * len(requests)} output tokens" in result.err
 
 

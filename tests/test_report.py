@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from conftest import read_rows, sets, user, write_rows
+from conftest import RULES_ALONE, read_rows, sets, user, write_rows
 from huggingface_hub import ModelCard
 from playwright.sync_api import sync_playwright
 from servers import chat_judge, reasoning_teacher
@@ -150,13 +150,16 @@ def test_from_5000_pairs_to_marks_to_a_check_of_the_judge(
     assert (checked["n"], len(checked["disagreements"])) == (12, 1)
 
 
-def test_the_model_has_a_card_that_keeps_the_users_edits(finished_run, autorule, tmp_path):
+def test_the_model_has_a_card_that_keeps_the_users_edits(train, autorule, tmp_path):
+    train(*RULES_ALONE)
+    assert "has not been evaluated" in Path("run/grpo/model/README.md").read_text()
+    autorule("eval", "--out=run")
     file = Path("run/grpo/model/README.md")
     card = ModelCard.load(file)
     assert card.data.library_name == "transformers"
     for part in (
-        "The reply thanks the user",
-        "pairs of helpdesk",
+        "The reply says alpha",
+        "prompts of helpdesk",
         "10 x the rule score -7.5",
         "it wins",
     ):

@@ -165,7 +165,9 @@ def test_a_run_trains_evaluates_and_reports_them(autorule, tiny_config):
     assert "Veto: It speaks." in autorule("eval", "--out=run").out
     autorule("report", "run")
     page = Path("run/report.html").read_text()
-    assert all(words in page for words in ("! Veto: It speaks.", "Replies vetoed", "zebra"))
+    assert all(
+        words in page for words in ("Veto: It speaks.", '"verdicts":[1,', "Replies vetoed", "zebra")
+    )
 
 
 def pairs():
