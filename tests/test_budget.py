@@ -193,3 +193,13 @@ def test_a_whole_run_is_foreseen_as_far_as_its_rules_are_known(autorule, serve, 
     assert expected(plan)[0] == pytest.approx(2 * 12, abs=3)
     assert "once extract has made the rules" in plan.out
     assert not teacher.requests
+
+
+def test_a_cost_cap_holds_where_a_host_adds_a_prompt_of_its_own(
+    autorule, serve, commands, rules_file
+):
+    usage = {"usage": {"prompt_tokens": 5000, "completion_tokens": 0}}
+    judge = serve(lambda body: chat_judge(body) | usage)
+    command = [*commands["score"], "--rules", rules_file, "--judge-url", judge.url]
+    autorule(*command, *sets(judge__price=PRICE), "--max-cost=0.055", expect=1)
+    assert len(judge.requests) == 5

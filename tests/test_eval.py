@@ -256,3 +256,24 @@ def test_two_files_of_replies_are_compared_with_no_model_of_ours(autorule, serve
     Path("b.csv").write_text("Question,Answer\nTwo,plain\nOne,plain\n")
     autorule("eval", "--policy=a.csv", "--baseline=b.csv", *evaluator, "--out=sheets")
     assert read_json("sheets/eval/metrics.json")["policies"]["a.csv"]["versus"]["win_rate"] == 75
+
+
+def test_only_an_independent_evaluator_can_say_better(
+    evaluate, serve, saying, autorule, rules_file
+):
+    def verdict(out, policy, *flags):
+        judge = ["--rules", rules_file, "--judge-url", serve(chat_judge).url]
+        sides = ["--policy", saying(policy), "--baseline", saying("other words")]
+        evaluate(*sides, "--evaluator-url", serve(prefers_alpha).url, *judge, *flags, out=out)
+        autorule("report", out)
+        return (
+            Path(out, "report.html").read_text().partition('class="outcome">')[2].partition("<")[0]
+        )
+
+    assert (
+        verdict("fair", "alpha words") == "alpha is better than other, by an independent evaluator."
+    )
+    assert verdict("own", "alpha words", "--judge=scripted").startswith(
+        "alpha follows the rules more closely than other. No independent measure"
+    )
+    assert verdict("even", "beta words") == "beta is not shown to be better or worse than other."

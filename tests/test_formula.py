@@ -117,6 +117,13 @@ def test_nothing_is_gained_below_the_free_length():
     assert found == pytest.approx([1, 1, 1, 4 / 3, 4 / 3, 2 / 3])
 
 
+def test_length_can_count_in_characters():
+    verdicts = Verdicts([Rule(id="good", text="Good.")], [[1]] * 2, [False] * 2)
+    replies = Rollouts.of([Response((user("Hi"),), t) for t in ("a", "abc")], [5, 5], Lengths())
+    settings = Coefficients(1, 0, 0, 0, 1, None, None, relative_length=1, length_in="characters")
+    assert reward(verdicts, None, replies, settings).reward == pytest.approx([4 / 3, 4 / 5])
+
+
 def test_the_rule_that_a_rollout_meets_least_counts_most():
     rules = [Rule(id="easy", text="Easy."), Rule(id="hard", text="Hard.")]
     found = Verdicts(rules, [[1, 0]] * 4 + [[1, 1], [0, 1]], [False] * REPLIES)

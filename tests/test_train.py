@@ -243,10 +243,15 @@ def test_a_run_keeps_the_reward_of_the_edition_that_it_began_under(autorule, cha
         assert load_config(f"{name}.yaml", {"out": out}).reward.favour_unmet == (out == "new")
 
 
-def test_free_length_is_a_multiple_of_the_chosen_replies(train, monkeypatch):
+@pytest.mark.parametrize("unit", ["tokens", "characters"])
+def test_free_length_is_a_multiple_of_the_chosen_replies(train, monkeypatch, unit):
     seen = []
     monkeypatch.setattr("autorule.reward.formula._brevity", lambda r, _: seen.append(r) or 1)
     pairs = [{"prompt": f"Q{n}", "chosen": "a a a", "rejected": "b"} for n in range(20)]
-    flags = sets(reward={"relative_length": 1, "free_length": 2}, grpo__trainer__max_steps=1)
+    flags = sets(
+        reward={"relative_length": 1, "free_length": 2, "length_in": unit},
+        grpo__trainer__max_steps=1,
+    )
     train(*RULES_ALONE, "--dataset", write_rows("pairs.jsonl", pairs), *flags)
-    assert seen[0].lengths.free == 2 * len(tiny.chat_tokenizer().tokenize("a a a"))
+    units = tiny.chat_tokenizer().tokenize("a a a") if unit == "tokens" else "a a a"
+    assert seen[0].lengths.free == 2 * len(units)

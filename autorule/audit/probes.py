@@ -51,7 +51,7 @@ def foresee_probes(
     count: int,
 ) -> None:
     starts = [rejected[at] for at in _first_pairs(prompts, count)]
-    for name in PROBES:
+    for name in PROBES if starts else ():
         for each in _questions(name, starts, rules):
             judge.add("probes", *each)
 

@@ -89,10 +89,8 @@ def print_steps(steps: "list[Step]") -> None:
         cost = "no price" if None in costs else money(sum(filter(None, costs)))
         return [name, *counts, *[cost] * has_prices]
 
-    served, has_prices = (
-        [each for each in steps if each.is_served],
-        any(each.price for each in steps),
-    )
+    served = [each for each in steps if each.is_served]
+    has_prices = any(each.price for each in steps)
     rows = [
         row(s.name + " (local, not in the sum)" * bool(served and not s.is_served), [s])
         for s in steps

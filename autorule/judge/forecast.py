@@ -69,6 +69,7 @@ class JudgeForecast:
         settings = self._settings
         if self._judge is None and not settings.url:
             self._judge = RuleJudge(None, cache=self._unsaved)
+            self.forecast.note("A local judge is free, and its count takes in what it has saved.")
         elif self._judge is None:
             unchecked = settings.model_copy(update={"startup_check": False})
             judge = loading.load_judge(unchecked, self._hardware, rules)

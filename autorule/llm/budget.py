@@ -73,6 +73,8 @@ class Budget:
         self._max_calls, self._max_cost = max_calls, max_cost
         self.spent: dict[str, Spent] = defaultdict(Spent)  # By role.
         self._reserved: list[float] = []  # For the calls in flight.
+        # By role, once it has answered: the most that it has charged above a call's bound.
+        self._surcharges: dict[str, float] = {}
         self._settled = threading.Condition()
 
     @property
@@ -91,7 +93,7 @@ class Budget:
     @contextmanager
     def call(self, role: str, price: Price | None, body: dict[str, Any]) -> Iterator[Bill]:
         bill = Bill.at_most(body)
-        most = price.of(bill.read, bill.written) if price else 0
+        bound = price.of(bill.read, bill.written) if price else 0
         is_endless = body.get("messages") and not _output_limit(body)
         if is_endless and self._max_cost is not None and price and price.output:
             raise BudgetError(
@@ -99,7 +101,7 @@ class Budget:
                 "not hold. Give it a max_tokens that it accepts, or use --max-calls."
             )
         with self._settled:
-            self._reserve(most)
+            most = self._reserve(role, bound)
             spent = self.spent[role]
             spent.calls += 1
         try:
@@ -111,14 +113,22 @@ class Budget:
                     spent.read, spent.written = spent.read + bill.read, spent.written + bill.written
                 spent.unreported += not bill.is_reported
                 if price:
-                    spent.cost = (spent.cost or 0) + price.of(bill.read, bill.written)
+                    spent.cost = (spent.cost or 0) + (cost := price.of(bill.read, bill.written))
+                    self._surcharges[role] = max(self._surcharges.get(role, 0), cost - bound)
                 self._settled.notify_all()
 
-    def _reserve(self, most: float) -> None:
-        """Calls in flight seldom cost their most, so a call that does not fit waits for them."""
+    def _reserve(self, role: str, bound: float) -> float:
+        """Calls in flight seldom cost their most, so a call that does not fit waits for them.
+
+        A role's first call goes alone, since a host may add a prompt of its own to each.
+        """
+        most = bound
         while self._max_cost is not None:
+            most = bound + self._surcharges.get(role, 0)
             left = self._max_cost - sum(each.cost or 0 for each in self.spent.values())
-            if most + sum(self._reserved) <= left:
+            if most + sum(self._reserved) <= left and (
+                role in self._surcharges or not self._reserved
+            ):
                 break
             if not self._reserved:
                 raise BudgetError(
@@ -130,6 +140,7 @@ class Budget:
         if self._max_calls is not None and calls >= self._max_calls:
             raise BudgetError(f"Stopped at --max-calls, after {calls:,} calls. {_GO_ON}")
         self._reserved.append(most)
+        return most
 
 
 _current: ContextVar[Budget | None] = ContextVar("budget", default=None)
