@@ -110,7 +110,7 @@ class Evaluation:
         baseline, *challengers = replies
         policies = {
             name: results.describe(
-                rows[name], reward and reward.rules, self._config.reward.probabilities
+                rows[name], reward.rules if reward else None, self._config.reward.probabilities
             )
             for name in rows
         }

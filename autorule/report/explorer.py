@@ -10,6 +10,8 @@ from autorule.rules import Rule, RuleSet
 
 _MOST_ITEMS = 20_000  # Beyond this a browser struggles to open the page.
 
+_Side = tuple[str, list[Row], str, Row]  # Its name, its prompt, its text and its verdicts.
+
 
 def collections(views: Sequence[RunView]) -> list[Row]:
     return [
@@ -37,13 +39,16 @@ def _of(view: RunView) -> Iterator[Row]:
         yield _collection(view, "Held-out pairs", view.run.audited_rules, pairs)
 
 
-def _side(name: str, pair: Row) -> tuple[str, list[Row], str, Row]:
+def _side(name: str, pair: Row) -> _Side:
     *earlier, reply = pair[name]["messages"]
     return name, pair["prompt"] + earlier, reply["content"], pair[name]
 
 
 def _collection(
-    view: RunView, title: str, rule_file: Path | None, items: Sequence[tuple[list[Row], list]]
+    view: RunView,
+    title: str,
+    rule_file: Path | None,
+    items: Sequence[tuple[list[Row], list[_Side]]],
 ) -> Row:
     rules = RuleSet.load(rule_file).rules if rule_file else ()
     flags = [
@@ -71,15 +76,14 @@ def _collection(
             for rule in rules
         ],
         "items": [
-            {"prompt": prompt, "sides": [_reply(prompt, *side, rules) for side in sides]}
+            {"prompt": prompt, "sides": [_reply(prompt, side, rules) for side in sides]}
             for prompt, sides in items[:_MOST_ITEMS]
         ],
     }
 
 
-def _reply(
-    shared: list[Row], name: str, prompt: list[Row], text: str, row: Row, rules: Sequence[Rule]
-) -> Row:
+def _reply(shared: list[Row], side: _Side, rules: Sequence[Rule]) -> Row:
+    name, prompt, text, row = side
     verdicts, probabilities = row.get("verdicts", {}), row.get("probabilities", {})
     found = (probabilities.get(rule.id) for rule in rules)
     return {
