@@ -22,7 +22,7 @@ test-vllm: install .venv-vllm/installed
 	$(BIN)/pytest -m vllm -s
 
 test-distributed: .venv-vllm/with-autorule
-	.venv-vllm/bin/pytest -m distributed -s tests/distributed
+	.venv-vllm/bin/pytest -m distributed -s tests/distributed tests/test_scale_out.py
 
 test-trainers: install
 	tests/other_trainers/install.sh .venv/other-trainers

@@ -61,6 +61,7 @@ def test_the_node_script_trains_two_processes(tiny_config, rules_file, cross_enc
     )
 
 
+@pytest.mark.distributed
 def test_the_slurm_script_trains_on_two_nodes(tiny_config, rules_file):
     judge = free_port()
     script = ["bash", REPOSITORY / "pipelines/cluster/slurm.sbatch", "--rules", rules_file]
@@ -83,7 +84,7 @@ def test_the_slurm_script_trains_on_two_nodes(tiny_config, rules_file):
     assert key not in steps + log + Path("run/config.yaml").read_text()
 
 
-@pytest.mark.parametrize("sick_ranks", ["1", "0 1"])
+@pytest.mark.parametrize("sick_ranks", ["1", pytest.param("0 1", marks=pytest.mark.distributed)])
 def test_faults_on_some_ranks_stop_all_together(tiny_config, rules_file, serve, sick_ranks):
     """Each rank has its own judge. A sick one has every passing fault, and then goes down."""
     log = Path("run/grpo/metrics.jsonl").absolute()
