@@ -8,8 +8,8 @@ import numpy as np
 
 from autorule.core.chat import Response
 from autorule.core.errors import UsageError
-from autorule.core.files import digest
 from autorule.core.logs import check_failures, progress
+from autorule.core.stats import prompt_numbers
 from autorule.data import PreferencePair, Split, Splits
 from autorule.data.pairs import both_sides, position
 from autorule.judge import Verdicts
@@ -56,11 +56,6 @@ class Evidence:
     def length_margins(self) -> np.ndarray:
         """How many more characters the chosen reply has. Words would miscount Chinese."""
         return margins(np.array([len(response.text) for response in self.responses], float))
-
-
-def prompt_numbers(prompts: Sequence[object]) -> np.ndarray:
-    """Equal for equal prompts, whose pairs are not independent."""
-    return np.unique([digest(each) for each in prompts], return_inverse=True)[1]
 
 
 def margins(rows: np.ndarray) -> np.ndarray:

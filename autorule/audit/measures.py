@@ -13,6 +13,7 @@ from autorule.core.chat import Response
 from autorule.core.logs import progress
 from autorule.judge import RuleJudge
 from autorule.judge.backends.chat import ChatJudge
+from autorule.judge.conditions import judged_rules
 from autorule.judge.forecast import JudgeForecast
 from autorule.reward import RuleReward
 from autorule.rules import Rule
@@ -138,7 +139,7 @@ def compare(
 
 def determinism(judge: RuleJudge, evidence: Evidence) -> stats.Estimate | None:
     """None where nothing is sampled: for an entailment model, and for exact checks."""
-    rules = [rule.unconditional for rule in evidence.verdicts.rules if rule.check is None]
+    rules = judged_rules(evidence.verdicts.rules)
     if not rules or not judge.is_generative:
         return None
     # A verdict is one token, so its probability is the share of Yes in endless repeats.
@@ -163,5 +164,5 @@ def determinism(judge: RuleJudge, evidence: Evidence) -> stats.Estimate | None:
 def foresee_determinism(
     judge: JudgeForecast, chosen: Sequence[Response], rules: Sequence[Rule]
 ) -> None:
-    judged = [rule.unconditional for rule in rules if rule.check is None]
+    judged = judged_rules(rules)
     judge.add_draws("determinism", chosen[:_SAMPLED_PAIRS], judged, _REPEATS)

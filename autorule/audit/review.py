@@ -73,9 +73,11 @@ class Review:
         with tempfile.TemporaryFile() as spool:
             for raw, pair, found in self._reviewed():
                 outcome = self._count(raw, found["margin"])
-                if (keep and outcome not in keep) or (relabel and isinstance(pair, str)):
+                if keep and outcome not in keep:
                     continue
-                if relabel and not isinstance(pair, str):
+                if relabel:
+                    if isinstance(pair, str):
+                        continue
                     raw = self._labelled(raw, pair, swap=outcome == "disagree")
                     found["relabelled"] = outcome == "disagree"
                 places.append(

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autorule.audit import measures
-from autorule.audit.evidence import prompt_numbers
 from autorule.core import stats
 from autorule.core.errors import UsageError
 from autorule.core.files import read_jsonl, read_versioned, safe_name
@@ -99,7 +98,7 @@ def compare(earlier: Path, later: Path) -> Comparison:
             f"{earlier} and {later} scored no pair in common, so they cannot be compared. "
             "Audit both on the same data, with the same seed."
         )
-    prompts = prompt_numbers([new[id_]["prompt"] for id_ in shared])
+    prompts = stats.prompt_numbers([new[id_]["prompt"] for id_ in shared])
     found: Any = measures.compare(
         {"before": before, "after": after}, prompts, change=("after", "before")
     )

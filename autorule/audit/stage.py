@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from autorule.audit import measures, revisions
 from autorule.audit.conclusion import conclude
-from autorule.audit.evidence import Evidence, Holdout, hold_out, prompt_numbers
+from autorule.audit.evidence import Evidence, Holdout, hold_out
 from autorule.audit.measures import determinism, measure_rules
 from autorule.audit.probes import foresee_probes, run_probes
 from autorule.core import stats
@@ -48,10 +48,8 @@ class Audit:
         config, pairs = self._config, self._holdout().pairs
         reward, rules = RewardForecast(config, forecast, self._splits), named_rules(config).rules
         reward.add_pairs("audit", pairs, rules)
-        responses, prompts = (
-            reward.as_scored(both_sides(pairs)),
-            prompt_numbers([p.prompt for p in pairs]),
-        )
+        responses = reward.as_scored(both_sides(pairs))
+        prompts = stats.prompt_numbers([pair.prompt for pair in pairs])
         foresee_probes(reward.judge, responses[1::2], prompts, rules, config.audit.probe_prompts)
         measures.foresee_determinism(reward.judge, responses[0::2], rules)
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from autorule.core.files import digest
+
 _DRAWS = 2000
 
 
@@ -56,6 +58,11 @@ def over_prompts(values: np.ndarray, prompts: np.ndarray, lowest: float = 0.0) -
     weights, ends = prompt_weights(prompts[known])
     means = (weights @ values + ends @ [lowest, 1.0]) / (weights.sum(axis=1) + ends.sum(axis=1))
     return from_draws(float(values.mean()), means, len(values))
+
+
+def prompt_numbers(prompts: Sequence[object]) -> np.ndarray:
+    """Equal for equal prompts, whose rows are not independent."""
+    return np.unique([digest(each) for each in prompts], return_inverse=True)[1]
 
 
 def prompt_weights(prompts: np.ndarray, draws: int = _DRAWS) -> tuple[np.ndarray, np.ndarray]:

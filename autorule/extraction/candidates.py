@@ -8,13 +8,12 @@ from typing import Literal
 
 from autorule.core.chat import as_scored
 from autorule.core.config import ExtractConfig
-from autorule.core.files import read_jsonl
 from autorule.core.prompts import Prompt
 from autorule.data import PreferencePair
 from autorule.extraction import parsing
 from autorule.extraction.teacher import Request, Row, Teacher
 from autorule.llm import Generation
-from autorule.llm.forecast import Forecast, tokens
+from autorule.llm.forecast import Forecast, saved_rows, tokens
 
 Source = Literal["chain", "explanation"]
 _RULE_TOKENS = 16
@@ -82,10 +81,7 @@ def foresee(
     limit = teacher.sampling.max_tokens
     answer, rules_a_pair = _USUAL[teacher.style]
     answer, rules = min(answer, limit), len(requests) * rules_a_pair
-    chains, extracted = (
-        {row["key"]: row for row in read_jsonl(file)} if file.exists() else {}
-        for file in (folder / "chains.jsonl", folder / "candidates.jsonl")
-    )
+    chains, extracted = saved_rows(folder / "chains.jsonl"), saved_rows(folder / "candidates.jsonl")
     saved = [chains.get(teacher.key(request)) for request in requests]
     unreasoned = [request for request, row in zip(requests, saved, strict=True) if not row]
     later = [

@@ -22,9 +22,14 @@ def conditions_of(rules: Iterable[Rule]) -> dict[str, Condition]:
     return {rule.when: Condition.of(rule.when) for rule in rules if isinstance(rule.when, str)}
 
 
+def judged_rules(rules: Iterable[Rule]) -> list[Rule]:
+    """Those that no exact check settles, as a model is asked them."""
+    return [rule.unconditional for rule in rules if rule.check is None]
+
+
 def questions_of(rules: Sequence[Rule]) -> list[Rule]:
     """All that a model is asked for these rules."""
-    return [*(r.unconditional for r in rules if r.check is None), *conditions_of(rules).values()]
+    return [*judged_rules(rules), *conditions_of(rules).values()]
 
 
 def last_user_message(prompt: Sequence[Message]) -> str:

@@ -13,6 +13,7 @@ from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.hardware import Detect
 from autorule.core.logs import progress
 from autorule.core.models import release_memory
+from autorule.judge.conditions import judged_rules
 from autorule.judge.forecast import JudgeForecast
 from autorule.judge.loading import judge_identity, load_judge
 from autorule.judge.verdicts import Verdicts
@@ -71,7 +72,7 @@ def foresee(
 
 
 def _judged(rules: Sequence[Rule]) -> list[Rule]:
-    if not (judged := [rule.unconditional for rule in rules if rule.check is None]):
+    if not (judged := judged_rules(rules)):
         raise UsageError("Every rule has an exact check, so no layout is used. Give other --rules.")
     return judged
 

@@ -68,7 +68,7 @@ class Rehearsal:
     model: ServedModelConfig
 
     def ask(self, calls: Sequence[Call], file: Path, label: str) -> list[Row | str]:
-        rows = {row["key"]: row for row in read_jsonl(file)} if file.exists() else {}
+        rows = saved_rows(file)
         for call in calls:
             if call.key not in rows:
                 limit = call.sampling.max_tokens
@@ -76,6 +76,11 @@ class Rehearsal:
                 self.forecast.step(label, self.model).add(1, tokens(call.messages), likely, limit)
                 rows[call.key] = whole(Generation(call.key.ljust(likely * _BYTES_PER_TOKEN, ".")))
         return [rows[call.key] for call in calls]
+
+
+def saved_rows(file: Path) -> dict[str, Row]:
+    """A journal's, by key. The file is left as it is."""
+    return {row["key"]: row for row in read_jsonl(file)} if file.exists() else {}
 
 
 def tokens(messages: Sequence[Message], *more: str) -> int:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autorule.core.chat import Response
-from autorule.core.files import digest
+from autorule.core.stats import prompt_numbers
 from autorule.judge import Verdicts
 from autorule.reward.scores import Scores
 
@@ -48,7 +48,7 @@ class Rollouts(NamedTuple):
     def of(
         cls, responses: Sequence[Response], tokens: Sequence[int], lengths: Lengths
     ) -> "Rollouts":
-        _, groups = np.unique([digest(each.prompt) for each in responses], return_inverse=True)
+        groups = prompt_numbers([each.prompt for each in responses])
         characters = [len(each.text) for each in responses]
         return cls(np.array(tokens), np.array(characters), groups, lengths)
 

@@ -70,9 +70,8 @@ class Check(Schema):
 
     def _finds(self, pattern: str, reply: str) -> bool:
         flags = regex.IGNORECASE if self.ignore_case else 0
-        pattern, reply = (
-            normalize("NFC", each) for each in (pattern, reply)
-        )  # é has two spellings.
+        # é has two spellings.
+        pattern, reply = normalize("NFC", pattern), normalize("NFC", reply)
         try:
             return regex.search(pattern, reply, flags, timeout=_REGEX_SECONDS) is not None
         except TimeoutError:

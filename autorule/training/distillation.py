@@ -20,6 +20,7 @@ from autorule.core.models import Pretrained, context_length, outside_sharding, r
 from autorule.judge import judge_identity, load_judge
 from autorule.judge.agreement import log_odds, prompts_of
 from autorule.judge.backends.distilled import Reader, Reading
+from autorule.judge.conditions import judged_rules
 from autorule.judge.forecast import JudgeForecast
 from autorule.judge.labels import Labels
 from autorule.judge.student import CONFIG_KEY, Head, Student
@@ -115,7 +116,7 @@ def distil(config: Config, unlabelled: Sequence[Response], out: Path) -> Distill
 
 def foresee(config: Config, unlabelled: Sequence[Response]) -> Forecast:
     judge = JudgeForecast(config.judge, config.hardware, Forecast())
-    rules = [rule.unconditional for rule in named_rules(config).rules if rule.check is None]
+    rules = judged_rules(named_rules(config).rules)
     if unlabelled:
         judge.add("label", as_scored(unlabelled, config.reward.include_thinking), rules)
     return judge.forecast

@@ -13,7 +13,7 @@ from autorule.core import stats
 from autorule.core.chat import as_scored
 from autorule.core.config import Config
 from autorule.core.errors import AutoRuleError, UsageError
-from autorule.core.files import digest, write_json
+from autorule.core.files import write_json
 from autorule.core.launcher import Launcher
 from autorule.core.logs import is_main_process, logger
 from autorule.core.models import Pretrained, release_memory
@@ -139,7 +139,7 @@ class RewardModelling:
                 raise AutoRuleError(
                     "The reward model left some replies unscored. Check its server."
                 )
-            _, prompts = np.unique([digest(pair.prompt) for pair in pairs], return_inverse=True)
+            prompts = stats.prompt_numbers([pair.prompt for pair in pairs])
             accuracy = stats.over_prompts(wins, prompts)
             logger.info(f"The reward model is right on {accuracy} of {len(pairs)} held-out pairs.")
         write_json(
