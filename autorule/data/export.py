@@ -13,10 +13,9 @@ TRL_COLUMNS = ("prompt", "chosen", "rejected", "messages", "completion", "label"
 
 def exported(splits: Splits, parts: Sequence[Split]) -> Iterator[Row]:
     for scan in splits.scans:
-        wanted = {entry.row for part in parts if part.source is scan for entry in part.entries}
-        for number, (raw, example) in enumerate(scan.as_written() if wanted else ()):
-            if number in wanted and not isinstance(example, str):
-                yield as_trl(example, splits.unused.of(raw), splits)
+        entries = [entry for part in parts if part.source is scan for entry in part.entries]
+        for raw, example in scan.reread(entries):
+            yield as_trl(example, splits.unused.of(raw), splits)
 
 
 def as_trl(example: Example, own: Row, splits: Splits) -> Row:

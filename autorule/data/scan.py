@@ -95,15 +95,18 @@ class Scan:
         return example
 
     def _stream(self, entries: Sequence[Entry]) -> Iterator[Example]:
-        wanted = {entry.row: entry.id for entry in sorted(entries, key=lambda entry: entry.row)}
-        if self._held is not None:
-            yield from map(self._held.__getitem__, wanted.values())
-            return
+        if self._held is None:
+            return (example for _, example in self.reread(entries))
+        return (self._held[entry.id] for entry in sorted(entries, key=lambda entry: entry.row))
+
+    def reread(self, entries: Sequence[Entry]) -> Iterator[tuple[Any, Example]]:
+        """Some entries' rows as they are written, each with its example."""
+        wanted = {entry.row: entry.id for entry in entries}
         for row, (where, raw) in enumerate(self.read() if wanted else ()):
             if row in wanted:
                 if id_of(example := self.convert(raw, where)) != wanted.pop(row):
                     break
-                yield example
+                yield raw, example
                 if not wanted:
                     return
         if entries:
