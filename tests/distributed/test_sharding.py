@@ -142,6 +142,12 @@ def test_two_nodes_in_bf16_save_before_slurms_time_limit(
     assert "Stopped by run/STOP" in Path("launch.log").read_text()
     assert Path("requeued").read_text() == "7\n"
 
+    with launched(script, **cluster()) as batch:  # Leaving it kills every process.
+        while batch.poll() is None and not Path("run/grpo/checkpoints/checkpoint-8").exists():
+            time.sleep(0.02)
+        assert batch.poll() is None, Path("launch.log").read_text()
+    assert not Path("run/grpo/stage.json").exists()
+
     code, log = launch(script, **cluster())
     assert code == 0, log
     assert_trained("run", chat_model, cross_encoder)
