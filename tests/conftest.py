@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import re
@@ -96,6 +97,13 @@ def sets(**settings):
     return [
         f"--set={key.replace('__', '.')}={json.dumps(value)}" for key, value in settings.items()
     ]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_imports():
+    """Every stage ends with a collection, which would otherwise walk all of torch each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -30,6 +30,7 @@ _BACKOFF = tenacity.wait_random_exponential(multiplier=0.5, max=30)
 _DEPLOYMENT = re.compile(r"/openai/deployments/([^/?]+)")
 
 _warn_once = cache(logger.warning)  # Each stage opens its endpoints again.
+_ssl_context = cache(httpx.create_ssl_context)  # Reading the certificates is slow.
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -51,6 +52,7 @@ class Endpoint:
         self._client = httpx.Client(
             headers=headers if self._key else {},
             timeout=_CONNECT_SECONDS,
+            verify=_ssl_context(),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=config.concurrency),
         )
 
