@@ -256,7 +256,7 @@ def _edition(file: str | Path, run: Run, overrides: Mapping[str, Any], for_gpu: 
         config = Config.load(edition, overrides, for_gpu)
         return sum(
             value == getattr(getattr(stored, section), key)
-            for section in ("judge", "sft", "reward", "grpo")
+            for section in ("judge", "sft", "rm", "reward", "grpo")
             for key, value in getattr(config, section)
         )
 
