@@ -90,8 +90,9 @@ def _cell(seeds: list[Measures], name: str) -> str:
         return ""
     groups = seeds[0][name]
     found = stats.mean([np.mean([v for each in seeds for v in each[name][g]]) for g in groups])
-    each_seed = "; " + ", ".join(f"{mean:.0f}" for mean in _means(seeds, name))
-    return f"{found.value:.0f} ({found.low:.0f} to {found.high:.0f}){each_seed * (len(seeds) > 1)}"
+    each_seed = "; " + ", ".join(f"{mean:z.0f}" for mean in _means(seeds, name))
+    interval = f"{found.low:z.0f} to {found.high:z.0f}"
+    return f"{found.value:z.0f} ({interval}){each_seed * (len(seeds) > 1)}"
 
 
 def _plot(rows: dict[tuple[str, int | None], list[Measures]], names: list[str]) -> Figure:
