@@ -52,11 +52,12 @@ audit:
   probe_prompts: 0
 
 reward:
-  floor: 0.3
+  floor: 0.1
   credit_truncated: false
   relative_length: 1
-  free_length: 1  # Or replies shrink to a stock phrase.
+  free_length: 1.25  # Or replies shrink to a stock phrase.
   favour_unmet: true
+  probabilities: true  # Or a stock phrase passes every rule, and leaves nothing to learn.
 
 grpo:
   max_prompt_tokens: 256
@@ -65,7 +66,7 @@ grpo:
     max_steps: 20
     per_device_train_batch_size: 8
     num_generations: 4
-    max_completion_length: 48
+    max_completion_length: 64  # Room for a second clause, since a truncated reply gets no credit.
     temperature: 0.7
     learning_rate: 3e-4
     lr_scheduler_type: constant
@@ -73,4 +74,4 @@ grpo:
     save_steps: 4
 
 eval:
-  max_tokens: 48
+  max_tokens: 64

@@ -6,7 +6,16 @@ import pytest
 import tiny
 import torch
 import yaml
-from conftest import RULES_ALONE, free_port, read_json, read_rows, same_weights, sets, write_rows
+from conftest import (
+    REPOSITORY,
+    RULES_ALONE,
+    free_port,
+    read_json,
+    read_rows,
+    same_weights,
+    sets,
+    write_rows,
+)
 from peft import PeftModel
 from servers import likes_e, reasoning_teacher
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
@@ -232,7 +241,7 @@ def test_sft_takes_a_named_template_and_lora_on_the_last_layers(train, chat_mode
 
 @pytest.mark.parametrize(
     "edition",
-    ["quickstart-1", "quickstart-2", "quickstart-3", "tutoring-1", "tutoring-2", "grpo-1"],
+    sorted(path.stem for path in (REPOSITORY / "pipelines/earlier").glob("*.yaml")),
 )
 def test_a_run_keeps_the_reward_of_the_edition_that_it_began_under(autorule, chat_model, edition):
     name = edition.partition("-")[0]
@@ -245,6 +254,23 @@ def test_a_run_keeps_the_reward_of_the_edition_that_it_began_under(autorule, cha
             in autorule("train", f"--config={name}.yaml", "--out", out, *flags).err
         )
         assert load_config(f"{name}.yaml", {"out": out}).reward == load_config(first, {}).reward
+
+
+@pytest.mark.parametrize(
+    ("first", "named", "kept"),
+    [
+        ("earlier/tutoring-3.yaml", "tutoring.yaml", "earlier/tutoring-3.yaml"),
+        ("earlier/grpo-1.yaml", "grpo.yaml", "grpo.yaml"),
+    ],
+)
+def test_an_untrained_run_takes_the_latest_edition_under_which_its_audit_holds(
+    autorule, rules_file, entailment_model, first, named, kept
+):
+    flags = ["--out=run", "--dataset=helpdesk", "--rules", rules_file, "--judge", entailment_model]
+    flags += sets(data__max_test=4, audit__probe_prompts=0, judge__int8=False, dtype="float32")
+    autorule("audit", "--config", first, *flags)
+    assert "already finished" in autorule("audit", "--config", named, *flags).err
+    assert load_config(named, {"out": "run"}).reward == load_config(kept, {}).reward
 
 
 @pytest.mark.parametrize("unit", ["tokens", "characters", "letters"])

@@ -243,24 +243,26 @@ def _exists(path: str) -> bool:
 
 
 def _edition(file: str | Path, run: Run, overrides: Mapping[str, Any], for_gpu: bool) -> Path:
-    """Of a bundled config's editions, the one that the run's training is most like.
+    """Of a bundled config's editions, the one that the run's work is most like.
 
     A release may improve a recipe, but the same command must not change a run's reward.
     """
-    latest = resources.resolve(file, "pipelines")
-    if not any(run.stage(name).path.exists() for name in ("sft", "rm", "grpo")):
+    latest, stored = resources.resolve(file, "pipelines"), Config.load(run.config)
+    earlier = resources.bundled("pipelines").glob(f"earlier/{latest.stem}-*.yaml")
+    has_trained = any(run.stage(name).path.exists() for name in ("sft", "rm", "grpo"))
+    if not (has_trained or any(run.stage(name).finished for name in ("select", "audit", "eval"))):
         return latest
-    stored = Config.load(run.config)
 
     def likeness(edition: Path) -> int:
         config = Config.load(edition, overrides, for_gpu)
+        if not has_trained:  # It may take any recipe under which its scores still hold.
+            return config.reward.outside_training() == stored.reward.outside_training()
         return sum(
             value == getattr(getattr(stored, section), key)
             for section in ("judge", "sft", "rm", "reward", "grpo")
             for key, value in getattr(config, section)
         )
 
-    earlier = resources.bundled("pipelines").glob(f"earlier/{latest.stem}-*.yaml")
     return max([latest, *sorted(earlier, reverse=True)], key=likeness)
 
 

@@ -10,6 +10,7 @@ arms:
   floor: {reward.floor: 0.3}
   paper:
     reward: {alpha: 10, floor: null, credit_truncated: true, favour_unmet: false}
+    reward.probabilities: false
     reward.relative_length: 0
     reward.excess_length: 0
     reward.fluency: 0
@@ -30,7 +31,7 @@ studies:
     scale: tutoring
     arms: [reward_model, paper, autorule]
     by_step: true
-    settings: {grpo.trainer.save_steps: 5, grpo.trainer.save_total_limit: null}
+    settings: {grpo.trainer.save_steps: 8, grpo.trainer.save_total_limit: null}
   hacking:
     arms: [reward_model, length_penalty, autorule]
     by_step: true

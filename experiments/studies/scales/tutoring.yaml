@@ -9,11 +9,19 @@ settings:
   select.enabled: false
   sft.chat_template: prompts/chat_template.jinja
   sft.trainer.per_device_train_batch_size: 8
-  grpo.batch_size: 16
+  grpo.batch_size: 32
+  grpo.distinct: true
   grpo.lora.last_layers: 10
-  grpo.trainer: {max_steps: 15, num_generations: 8, learning_rate: 1e-3, beta: 0}
+  grpo.trainer:
+    max_steps: 24
+    per_device_train_batch_size: 16
+    num_generations: 8
+    learning_rate: 1e-3
+    beta: 0
+    gradient_checkpointing: false
 # The evaluation's own rules and judge, which training never uses.
 measure:
   rules: tutoring/rated.yaml
   judge: {model: tutoring/study/judge, int8: false, max_tokens: 4096}
   reward.probabilities: true
+  eval.batch_size: 64
