@@ -102,6 +102,11 @@ def test_wilsons_interval_matches_a_worked_example():
     assert (estimate.low, estimate.high) == pytest.approx((0.4902, 0.9433), abs=1e-4)
 
 
+def test_an_estimate_just_below_zero_prints_no_sign():
+    estimate = stats.Estimate(-0.004, -0.02, -0.001, n=25)
+    assert (str(estimate), estimate.as_decimal()) == ("0% (-2% to 0%)", "0.00 (-0.02 to 0.00)")
+
+
 def test_the_bootstrap_interval_matches_the_normal_one():
     values = np.random.default_rng(0).normal(size=400)
     estimate = stats.mean(values)

@@ -22,10 +22,10 @@ class Estimate:
     n: int
 
     def __str__(self) -> str:
-        return f"{self.value:.0%} ({self.low:.0%} to {self.high:.0%})"
+        return f"{self.value:z.0%} ({self.low:z.0%} to {self.high:z.0%})"
 
     def as_decimal(self) -> str:
-        return f"{self.value:.2f} ({self.low:.2f} to {self.high:.2f})"
+        return f"{self.value:z.2f} ({self.low:z.2f} to {self.high:z.2f})"
 
 
 def share(outcomes: Sequence[float]) -> Estimate:
