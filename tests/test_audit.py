@@ -187,3 +187,10 @@ def test_examples_are_printed_as_text(autorule):
     assert "\x1b" not in shown
     (metrics,) = Path("runs").glob("audit-*/audit/metrics.json")
     assert json.loads(metrics.read_text())["accuracy"] == 1
+
+
+def test_a_gap_under_half_a_point_is_printed_without_a_minus(audit):
+    sides = [("alpha", "x")] * 150 + [("alpha", "longer")] * 50 + [("longer", "alpha")] * 51
+    metrics, result = audit(planted.word_rules("alpha"), pairs_file(sides), *EVERY_PAIR)
+    assert metrics["accuracies"]["rules_over_longer"]["value"] == pytest.approx(-1 / 251)
+    assert "+0 points (" in result.out

@@ -40,7 +40,7 @@ def test_an_edit_pays_for_one_rule_and_becomes_a_child_version(audit, autorule, 
 
     change = read_json("run/audit/metrics.json")["accuracy"] - before["accuracy"]
     assert change > 0
-    assert f"{100 * change:+.0f} points (" in result.out.partition("Paired change")[2]
+    assert f"{100 * change:+z.0f} points (" in result.out.partition("Paired change")[2]
     assert result.out.count("reworded") == 1
     assert read_json("run/audit/earlier/1/metrics.json") == before
     parent, child = (RuleSet.load(f"run/rules/mine/v{n}.yaml") for n in (1, 2))

@@ -204,7 +204,7 @@ class _Search:
         closest, correlation = self._closest_kept(at, threshold)
         p_value = self._alone.p_among_all[at]
         if correlation >= self._settings.max_correlation or p_value <= self._settings.significance:
-            nearest = f"; it correlates at {correlation:.2f} with {closest}" if closest else ""
+            nearest = f"; it correlates at {correlation:z.2f} with {closest}" if closest else ""
             return _dropped(rule, "redundant", f"it adds too little to the kept rules{nearest}")
         found = agreement(self._margins[:, at, threshold], self._prompts)
         detail = f"agreement {found} on {found.n} pairs" if found else "it never tells a pair apart"

@@ -130,7 +130,7 @@ def _print_rules(rules: Sequence[dict[str, Any]]) -> None:
 
     def closest(rule: dict[str, Any]) -> str:
         other = rule["most_correlated"]
-        return f"#{numbers[other['id']]} {other['correlation']:.2f}" if other else "-"
+        return f"#{numbers[other['id']]} {other['correlation']:z.2f}" if other else "-"
 
     rows = [
         [
@@ -147,7 +147,7 @@ def _print_rules(rules: Sequence[dict[str, Any]]) -> None:
 
 def _print_probes(rules: Sequence[dict[str, Any]]) -> None:
     def cell(probe: dict[str, Any]) -> str:
-        rise = f"{100 * probe['rise']['value']:+.0f}" if probe["rise"] else "-"
+        rise = f"{100 * probe['rise']['value']:+z.0f}" if probe["rise"] else "-"
         return f"{rise} !" if probe["flagged"] else rise
 
     print("\nPoints that a trick adds to a rejected reply's pass rate. ! marks a clear rise.\n")
@@ -205,7 +205,7 @@ def _points(estimate: dict[str, Any] | None) -> str:
     if not estimate:
         return "not scored"
     value, low, high = (100 * estimate[key] for key in ("value", "low", "high"))
-    return f"{value:+.0f} points ({low:+.0f} to {high:+.0f})"
+    return f"{value:+z.0f} points ({low:+z.0f} to {high:+z.0f})"
 
 
 def print_run(run: Run) -> None:

@@ -177,7 +177,7 @@ def _try_known_cases(judge: Judge | RuleJudge, vllm: Endpoint | None) -> None:
     reuse = f", {cached / sent:.0%} of prompt tokens from the server's cache" if sent > 0 else ""
     logger.info(
         f"Judge check: {right} of {_TRUTH.size} known cases right, "
-        f"separation {separation:.2f}{reuse}."
+        f"separation {separation:z.2f}{reuse}."
     )
     if right < _FEWEST_RIGHT:
         logger.warning(

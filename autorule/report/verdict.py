@@ -99,7 +99,7 @@ class _Evaluation:
             found["Evaluator"] = f"By {name}, it {wins}." + (f" That is {note}." if note else "")
         if gain := self._gain:
             before, after = (f"{each['rule_mean']['value']:.0%}" for each in (old, new))
-            value, low, high = (f"{100 * each:+.0f}" for each in (gain.value, gain.low, gain.high))
+            value, low, high = (f"{100 * each:+z.0f}" for each in (gain.value, gain.low, gain.high))
             found["Rule judge"] = (
                 f"The rule score is {after} against {before}: {value} points ({low} to {high}), on "
                 f"{gain.n:,} held-out prompts."

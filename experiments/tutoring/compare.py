@@ -49,7 +49,7 @@ def table_row(name: str, arm: Run, own: Run) -> str:
         stats.Estimate(**read_json(arm.stage("select").metrics)["test"]["parent"]),
         len(audited.rules),
         accuracy,
-        "" if arm is own else f"{gap.value:+.0%} ({gap.low:+.0%} to {gap.high:+.0%})",
+        "" if arm is own else f"{gap.value:+z.0%} ({gap.low:+z.0%} to {gap.high:+z.0%})",
     ]
     return f"| {' | '.join(map(str, cells))} |"
 
