@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 from conftest import RULES_ALONE, read_rows, same_weights, sets
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from trl.trainer import add_fused_lm_head
 
 from autorule.reward import formula
@@ -16,6 +16,7 @@ from autorule.training.distinct import sample
 from autorule.training.sharing import share_prefixes
 
 END = 0
+COLD = 0.25  # A temperature at which a tiny model finds some full stops likely, and others not.
 
 
 def policy(kind="llama", tokens=4):
@@ -125,12 +126,81 @@ def test_fluency_is_under_the_policy_before_training(train, chat_model, monkeypa
     assert read_rows("run/grpo/metrics.jsonl")[-1]["kl"] > 0.01
 
 
+def scripted_run(train, chat_model, monkeypatch, first, end="<|im_end|>", **changes):
+    """Trains on groups of `first` and three others. Gives each prompt, its texts and fluencies."""
+
+    def scripted(model, wanted, settings):
+        prompts.extend(prompt for prompt, _ in wanted)
+        group = [first + end, *(f"{other}<|im_end|>" for other in "ABC")]
+        return [encode(text) for _ in wanted for text in group]
+
+    def reward(verdicts, raw, rollouts, c):
+        if rollouts:
+            texts.extend(rollouts.texts)
+            fluencies.extend(rollouts.fluency)
+        return real(verdicts, raw, rollouts, c)
+
+    encode = AutoTokenizer.from_pretrained(chat_model).encode
+    real, prompts, texts, fluencies = formula.reward, [], [], []
+    monkeypatch.setattr(formula, "reward", reward)
+    monkeypatch.setattr("autorule.training.distinct.sample", scripted)
+    trainer = {"num_generations": 4, "temperature": COLD, "learning_rate": 0.1}
+    train(*RULES_ALONE, *sets(**DISTINCT | changes, grpo__trainer=trainer))
+    return [(p, texts[4 * i :][:4], fluencies[4 * i :][:4]) for i, p in enumerate(prompts)]
+
+
+@pytest.mark.parametrize("most", [1, 9])
+def test_copies_stop_where_the_policy_before_training_finds_it_likeliest(
+    train, chat_model, monkeypatch, most
+):
+    # Each cut: what is kept of the start, and what follows it.
+    second = " It takes about 2.5 minutes, or so!"
+    cuts = [(start, "." + second) for start in ("Thank", "Thank you", "Thank you for")]
+    words = second.split()
+    cuts += [("Thank you for asking. " + " ".join(words[:n]), "!") for n in range(1, len(words))]
+    first = "Thank you for asking." + second
+    groups = scripted_run(train, chat_model, monkeypatch, first, grpo__shortened=most)
+
+    start = AutoModelForCausalLM.from_pretrained(chat_model)
+    tokenizer = AutoTokenizer.from_pretrained(chat_model)
+    encode, counts = tokenizer.encode, []
+    for prompt, texts, fluencies in groups:
+        scored = [
+            (log_probs(start, prompt, encode(kept) + encode(rest[0]), COLD)[-1], kept + rest)
+            for kept, rest in cuts
+        ]
+        likely = [text for score, text in sorted(scored, reverse=True) if score > -12]
+        copies = likely[: min(most, 3)]
+        assert texts == [first, *"ABC"][: 4 - len(copies)] + copies
+        counts.append(len(likely))
+
+        tokens = encode(texts[-1] + "<|im_end|>")
+        bounds = torch.tensor([-12 if tokenizer.decode(t) in ".!" else -6 for t in tokens])
+        margins = log_probs(start, prompt, tokens, COLD) - bounds
+        assert fluencies[-1] == pytest.approx(float(margins.clamp(max=0).sum()), abs=1e-2)
+    assert min(counts) < 3
+    assert max(counts) > 1
+
+
+@pytest.mark.parametrize(
+    ("first", "end"),
+    [("Thank you for asking. It takes about two minutes, or", ""), ("No stop here", "<|im_end|>")],
+)
+def test_a_truncated_reply_or_one_with_no_stop_gets_no_copy(
+    train, chat_model, monkeypatch, first, end
+):
+    monkeypatch.setattr("autorule.training.wording._UNLIKELY_STOP", -1000)
+    groups = scripted_run(train, chat_model, monkeypatch, first, end, grpo__shortened=2)
+    assert {tuple(texts) for _, texts, _ in groups} == {(first, *"ABC")}
+
+
 def test_a_distinct_run_resumes_to_the_same_weights(train, monkeypatch):
     def stopping(*arguments):
         Path("broken/STOP").touch()
         return sample(*arguments)
 
-    flags = [*RULES_ALONE, *sets(**DISTINCT, grpo__monitor={"every": 1, "prompts": 3})]
+    monitor = {"every": 1, "prompts": 3}
+    flags = [*RULES_ALONE, *sets(**DISTINCT, grpo__shortened=1, grpo__monitor=monitor)]
     train(*flags)
     with monkeypatch.context() as patch:
         patch.setattr("autorule.training.distinct.sample", stopping)
@@ -143,6 +213,7 @@ def test_a_distinct_run_resumes_to_the_same_weights(train, monkeypatch):
     ("change", "warning"),
     [
         ({"grpo__lora": None}, "reward.fluency has no effect"),
+        ({"grpo__distinct": False, "grpo__shortened": 1}, "grpo.shortened has no effect"),
         ({"grpo__trainer__generation_kwargs": {"typical_p": 0.5}}, "grpo.distinct has no effect"),
     ],
 )

@@ -34,6 +34,7 @@ SETTINGS = st.builds(
     favour_unmet=st.booleans(),
     relative_length=st.floats(0, 9),
     excess_length=st.floats(0, 10),
+    charge_padding=st.booleans(),
     fluency=st.floats(0, 9),
     risk_seeking=st.floats(0, 10),
 )
@@ -135,6 +136,11 @@ def test_excess_length_spares_the_words_that_meet_a_rule():
     assert terse / wordy == pytest.approx(np.exp(2 * 0.06))
     assert factors([100, 1, 200, 100, 100, 100])[1:3] == pytest.approx(np.exp([0.16, -0.16]))
     assert factors([100, 1, 200, 100, 100, 100], free=101).tolist() == [1] * 6
+
+    settings = replace(settings, charge_padding=True)
+    padded = [100, 1, 200, 100, 100, 100]
+    assert factors(padded, free=101)[1:3] == pytest.approx(np.exp([0, -0.16]))
+    assert factors(padded, free=99)[1:3] == pytest.approx(np.exp([0.16, -0.16]))
 
 
 @given(ANY, TOKENS, st.booleans())

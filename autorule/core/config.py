@@ -263,6 +263,7 @@ class RewardConfig(Schema):
     relative_length: Annotated[float, Field(ge=0)] = 0
     free_length: Annotated[float, Field(ge=0)] = 0
     excess_length: Annotated[float, Field(ge=0, le=10)] = 0
+    charge_padding: bool = False
     length_in: Literal["tokens", "characters", "letters"] = "tokens"
     fluency: Annotated[float, Field(ge=0)] = 0
     risk_seeking: Annotated[float, Field(ge=0, le=10)] = 0
@@ -270,7 +271,8 @@ class RewardConfig(Schema):
     def outside_training(self) -> dict[str, Any]:
         """What can change a reply's reward where it is not part of a rollout."""
         lengths = ("relative_length", "excess_length", "free_length", "length_in")
-        return self.changed("credit_truncated", "favour_unmet", "fluency", "risk_seeking", *lengths)
+        others = ("credit_truncated", "charge_padding", "favour_unmet", "fluency", "risk_seeking")
+        return self.changed(*lengths, *others)
 
 
 class LoraConfig(Schema):
@@ -333,6 +335,7 @@ class GrpoConfig(TrainingConfig):
     rollouts: Literal["transformers", "colocate", "server"] = "transformers"
     rollout_url: BaseUrl = "http://127.0.0.1:8000/v1"
     distinct: bool = False
+    shortened: NonNegativeInt = 0
     length_penalty: PositiveInt | None = None
     outage_seconds: Annotated[float, Field(ge=0)] = 600
     monitor: MonitorConfig = MonitorConfig()

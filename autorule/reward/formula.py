@@ -34,6 +34,7 @@ class Coefficients:
     excess_length: float = 0
     fluency: float = 0
     risk_seeking: float = 0
+    charge_padding: bool = False
 
 
 class Lengths(NamedTuple):
@@ -163,7 +164,8 @@ def _excess(verdicts: Verdicts, rollouts: Rollouts, c: Coefficients) -> np.ndarr
     met = true - rollouts.usual(true)
     costs = np.linalg.solve(met.T @ met + _RIDGE * np.eye(met.shape[1]), met.T @ longer)
     excess = np.clip(longer - met @ costs, -_MOST_EXCESS, _MOST_EXCESS)
-    return excess * (usual > rollouts.lengths.free)
+    is_padding = c.charge_padding & (excess > 0)
+    return excess * ((usual > rollouts.lengths.free) | is_padding)
 
 
 def _favouring_best(rewards: np.ndarray, rollouts: Rollouts, c: Coefficients) -> np.ndarray:

@@ -76,7 +76,7 @@ class RuleReward:
             credit_truncated=settings.credit_truncated, relative_length=settings.relative_length,
             favour_unmet=settings.favour_unmet, length_in=settings.length_in,
             excess_length=settings.excess_length, fluency=settings.fluency,
-            risk_seeking=settings.risk_seeking,
+            risk_seeking=settings.risk_seeking, charge_padding=settings.charge_padding,
         )  # fmt: skip
 
     def with_rules(self, rules: Sequence[Rule]) -> Self:

@@ -9,7 +9,7 @@ import heapq
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import cycle, groupby, islice
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,6 @@ import transformers
 from trl.trainer.utils import pad
 
 from autorule.llm.branches import cache_argument
-from autorule.training.sharing import UNSCORED
-
-# Sound phrases in a new order stay above this log-probability, and broken ones fall below it.
-_UNLIKELY = -6
 
 
 @dataclass(order=True)
@@ -33,28 +29,10 @@ class _Prefix:
     has_ended: bool = field(default=False, compare=False)
 
 
-def rollout(prompts: Sequence[Any], trainer: Any, with_fluency: bool) -> dict[str, Any]:
-    """TRL's `rollout_func`. It gets each prompt once for each reply that is wanted."""
-    prompt_ids = trainer.processing_class.apply_chat_template(
-        prompts, add_generation_prompt=True, return_dict=False, **trainer.chat_template_kwargs
-    )
-    wanted = [(prompt, len([*copies])) for prompt, copies in groupby(prompt_ids)]
-    model, was_training, more = trainer.model, trainer.model.training, {}
-    model.eval()  # Or gradient checkpointing would turn off the cache.
-    with torch.no_grad(), trainer.accelerator.autocast():
-        replies = sample(model, wanted, trainer.generation_config)
-        if with_fluency:
-            with model.disable_adapter():
-                size = trainer.args.per_device_train_batch_size
-                more["fluency"] = [*_fluency(model, prompt_ids, replies, size)]
-    model.train(was_training)
-    return {"prompt_ids": prompt_ids, "completion_ids": replies, "logprobs": None, **more}
-
-
 def sample(model: Any, wanted: Sequence[tuple[list[int], int]], settings: Any) -> list[list[int]]:
     """That many replies to each prompt. One repeats only where `settings` allow no others."""
     prompts, sizes = zip(*wanted, strict=True)
-    tokens, mask = _left_padded(prompts, model.device)
+    tokens, mask = left_padded(prompts, model.device)
     cache, processors = transformers.DynamicCache(), _processors(settings)
     groups = [[_Prefix(-math.inf, 0, [], row)] for row in range(len(prompts))]
     for _ in range(settings.max_new_tokens):
@@ -120,19 +98,6 @@ def _processors(settings: Any) -> Any:
     return transformers.LogitsProcessorList(kind(value) for kind, value in kinds if value)
 
 
-def _fluency(
-    model: Any, prompts: list[list[int]], replies: list[list[int]], batch_size: int
-) -> Iterator[float]:
-    for start in range(0, len(prompts), batch_size):
-        rows = [*zip(prompts, replies, strict=True)][start : start + batch_size]
-        tokens, mask = _left_padded([prompt + reply for prompt, reply in rows], model.device)
-        labels = tokens.clone()
-        for row, (_, reply) in zip(labels, rows, strict=True):
-            row[: -len(reply)] = UNSCORED
-        output = model(input_ids=tokens, attention_mask=mask, labels=labels, fused_lm_head=True)
-        yield from (output.log_probs - _UNLIKELY).clamp(max=0).sum(1).tolist()
-
-
-def _left_padded(rows: Sequence[list[int]], device: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def left_padded(rows: Sequence[list[int]], device: Any) -> tuple[torch.Tensor, torch.Tensor]:
     tokens = pad([torch.tensor(row, device=device) for row in rows], -1, padding_side="left")
     return tokens.clamp(min=0), (tokens >= 0).long()

@@ -1,12 +1,15 @@
 """Who samples the rollouts: TRL's settings for it, and what must hold before a GPU is paid for."""
 
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
+from itertools import groupby, islice
 from typing import Any
 
 import httpx
+import torch
 from trl import GRPOConfig
 
 from autorule.core.config import Config, GrpoConfig
@@ -18,6 +21,7 @@ from autorule.core.shapes import Shape
 from autorule.llm.branches import has_plain_attention
 from autorule.llm.replies import MALFORMED
 from autorule.training import distinct
+from autorule.training.wording import Tokens, Wording
 
 _SPLIT = "vllm_tensor_parallel_size"
 
@@ -51,12 +55,56 @@ def own_sampler(config: Config, args: Any, policy: Pretrained) -> Any:
     if config.grpo.distinct and obstacle:
         logger.warning(f"grpo.distinct has no effect with {obstacle}.")
     is_distinct = config.grpo.distinct and not obstacle
-    if config.reward.fluency and not (is_distinct and config.grpo.lora):
-        logger.warning("reward.fluency has no effect without grpo.distinct and grpo.lora.")
+    wording = {"reward.fluency": config.reward.fluency, "grpo.shortened": config.grpo.shortened}
+    for key, value in wording.items():
+        if value and not (is_distinct and config.grpo.lora):
+            logger.warning(f"{key} has no effect without grpo.distinct and grpo.lora.")
     if not is_distinct:
         return None
     warnings.filterwarnings("ignore", "You are using 'rollout_func'")
-    return partial(distinct.rollout, with_fluency=bool(config.reward.fluency and config.grpo.lora))
+    if not config.grpo.lora:
+        return _rollout
+    return partial(_rollout, fluency=bool(config.reward.fluency), shortened=config.grpo.shortened)
+
+
+def _rollout(
+    prompts: Sequence[Any], trainer: Any, fluency: bool = False, shortened: int = 0
+) -> dict[str, Any]:
+    """TRL gives each prompt once for each reply that is wanted."""
+    model, tokenizer, settings = trainer.model, trainer.processing_class, trainer.generation_config
+    prompt_ids = tokenizer.apply_chat_template(
+        prompts, add_generation_prompt=True, return_dict=False, **trainer.chat_template_kwargs
+    )
+    wanted = [(prompt, len([*copies])) for prompt, copies in groupby(prompt_ids)]
+    wording = Wording(model, tokenizer, trainer.args.per_device_train_batch_size, shortened > 0)
+    was_training, more = model.training, {}
+    model.eval()  # Or gradient checkpointing would turn off the cache.
+    with torch.no_grad(), trainer.accelerator.autocast():
+        replies = distinct.sample(model, wanted, settings)
+        if shortened and was_training:  # The monitor's samples must be the policy's own.
+            replies = _with_shortened(replies, wanted, shortened, wording, settings.eos_token_id)
+        if fluency:
+            more["fluency"] = [*wording.fluency(prompt_ids, replies)]
+    model.train(was_training)
+    return {"prompt_ids": prompt_ids, "completion_ids": replies, "logprobs": None, **more}
+
+
+def _with_shortened(
+    replies: list[Tokens],
+    wanted: Sequence[tuple[Tokens, int]],
+    most: int,
+    wording: Wording,
+    ends: Tokens,
+) -> list[Tokens]:
+    """Copies of each group's first reply take the places of the last to be drawn."""
+    rows = iter(replies)
+    groups = [[*islice(rows, size)] for _, size in wanted]
+    found = wording.shortened([prompt for prompt, _ in wanted], [group[0] for group in groups])
+    for group, copies in zip(groups, found, strict=True):
+        if group[0][-1] in ends:  # A copy of a truncated reply would pass for a whole one.
+            new = [copy for copy in copies if copy not in group][: min(most, len(group) - 1)]
+            group[len(group) - len(new) :] = new
+    return [reply for group in groups for reply in group]
 
 
 def check(args: Any, policy: Pretrained, processes: int) -> None:
