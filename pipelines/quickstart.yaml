@@ -60,7 +60,8 @@ reward:
   credit_truncated: false
   relative_length: 0.2
   excess_length: 1.8
-  free_length: 1.15  # Below this, saving words would only keep it from trying a new courtesy.
+  free_length: 1.1  # Below this, saving words would only keep it from trying a new courtesy.
+  charge_padding: true  # Or it fills that room with a second apology.
   length_in: letters
   fluency: 0.4  # Or it saves letters with words like "takesabout", which no rule or model sees.
   favour_unmet: true  # Or one courtesy crowds out the other.
@@ -70,9 +71,10 @@ reward:
 grpo:
   batch_size: 32
   distinct: true  # Or a group is one reply eight times over, and it tries no new courtesy.
+  shortened: 2  # Or whether it ever tries "Thank you." for "Thank you for asking." is luck.
   lora: {rank: 64, alpha: 32, last_layers: 10}
   trainer:
-    max_steps: 36
+    max_steps: 32
     per_device_train_batch_size: 32
     num_generations: 8
     max_completion_length: 36
