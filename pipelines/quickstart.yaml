@@ -4,7 +4,7 @@ format: 1
 intro: |
   The quickstart finds the preferences hidden in 320 model-written help-desk pairs, and trains a
   small policy to follow them. On two cores with native bf16 it takes about 10 minutes and 5 GB of
-  memory. Without, it takes 15 minutes or more, and 11 GB.
+  memory. Without, it takes 12 minutes or more, and 11 GB.
   The first run downloads 4.1 GB: the teacher SmolLM2-1.7B-Instruct (3.4 GB), the judge
   nli-deberta-v3-xsmall (0.3 GB), the policy SmolLM2-135M-Instruct (0.3 GB) and the reward model's
   base ms-marco-MiniLM-L6-v2 (0.1 GB). Stop it at any time; the same command continues.
