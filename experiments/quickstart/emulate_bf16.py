@@ -1,4 +1,4 @@
-"""Run a script in bf16 on a CPU that has no instructions for it, at nearly the speed of fp32.
+"""Run a script in bf16 on a CPU that has no instructions for it, where torch's own is far slower.
 
     python experiments/quickstart/emulate_bf16.py .venv/bin/autorule run --out runs/bf16
 
