@@ -336,6 +336,7 @@ class GrpoConfig(TrainingConfig):
     rollout_url: BaseUrl = "http://127.0.0.1:8000/v1"
     distinct: bool = False
     shortened: NonNegativeInt = 0
+    stop_at_score: Annotated[float, Field(gt=0, le=1)] | None = None
     length_penalty: PositiveInt | None = None
     outage_seconds: Annotated[float, Field(ge=0)] = 600
     monitor: MonitorConfig = MonitorConfig()

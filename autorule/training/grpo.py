@@ -36,7 +36,7 @@ from autorule.training.hacking import Watcher
 from autorule.training.loop import Plan, Work, fit
 from autorule.training.memory import Load, Rollout
 from autorule.training.recheck import Recheck
-from autorule.training.reward import TrainingReward
+from autorule.training.reward import Goal, TrainingReward
 from autorule.training.sft import install_template
 from autorule.training.sharing import share_prefixes
 
@@ -133,6 +133,7 @@ class Grpo:
             ChatEncoder(tokenizer),
             Lengths(self._free_length(tokenizer), self._arguments.max_completion_length),
             recheck,
+            Goal(score, config.reward.length_in) if (score := config.grpo.stop_at_score) else None,
         )
         # No rank is sent the reference model's weights, so each must read them.
         with loading_on_every_rank() if self._has_reference else nullcontext():

@@ -48,6 +48,22 @@ class _Slice:
     is_hopeless: bool = False  # Waiting cannot help, as with a refused key.
 
 
+@dataclass(frozen=True)
+class Goal:
+    """Past it, GRPO scales up what noise is left in each group, and learns that."""
+
+    score: float
+    length_in: str
+
+    def is_met(self, scores: Scores, rollouts: Rollouts) -> bool:
+        """A reply that is unscored or under the floor counts as 0 at most."""
+        earned = np.nan_to_num(scores.rule_mean)
+        if scores.above_floor is not None:
+            earned = np.where(scores.above_floor, earned, np.minimum(earned, 0))
+        is_short = rollouts.measured_in(self.length_in).mean() <= (rollouts.lengths.free or np.inf)
+        return bool(is_short and earned.mean() >= self.score)
+
+
 class TrainingReward:
     def __init__(
         self,
@@ -58,11 +74,12 @@ class TrainingReward:
         encoder: ChatEncoder,
         lengths: Lengths,
         recheck: Recheck | None = None,
+        goal: Goal | None = None,
     ) -> None:
         self._encoder, self._lengths, self._recheck = encoder, lengths, recheck
         self.__name__ = reward.__name__
         self._reward, self._outage_seconds = reward, outage_seconds
-        self._checkpoints, self._sampler = checkpoints, sampler
+        self._checkpoints, self._sampler, self._goal = checkpoints, sampler, goal
         self._dead_batches = DeadBatches()
 
     def __call__(
@@ -87,13 +104,21 @@ class TrainingReward:
             return [None] * len(responses)
 
         everyones = self._reward.as_scored([r for each in slices for r in each.responses])
-        scores = self._combined(slices, [*map(len, completion_ids)], fluency)
+        rollouts = self._rollouts(slices, [*map(len, completion_ids)], fluency)
+        scores = self._combined(slices, rollouts)
         if dead := self._dead_batches.record(everyones, scores):
             self._checkpoints.abandon_step(
                 f"Nothing was scored in {dead} rollouts in a row: {scores.failure}"
             )
             return [None] * len(responses)
         self._checkpoints.counts.update(scores.counts())
+        if self._goal and self._goal.is_met(scores, rollouts):
+            logger.info(
+                f"Stopping, as a rollout scored {np.nanmean(scores.rule_mean):.2f} "
+                "(grpo.stop_at_score). The weights that wrote it are kept."
+            )
+            self._checkpoints.abandon_step(None)  # One more update could spoil them unseen.
+            return [None] * len(responses)
         metrics |= scores.metrics() | hacking.signs(everyones, self._reward.rules)
         for name, value in metrics.items():
             log_metric(name, value)
@@ -151,16 +176,19 @@ class TrainingReward:
             not self._reward.with_rules(_always(self._reward.rules.rules)).evaluate([probe]).failure
         )
 
-    def _combined(
+    def _rollouts(
         self, slices: Sequence[_Slice], tokens: list[int], fluency: Sequence[float]
-    ) -> Scores:
+    ) -> Rollouts:
         """`tokens` and `fluency` are of this rank's replies."""
-        verdicts, raw = zip(*(each.observed for each in slices if each.observed), strict=True)
-        stacked = Verdicts.stacked(self._reward.rules.rules, verdicts)
         responses = [response for each in slices for response in each.responses]
         rollouts = Rollouts.of(responses, gather_object(tokens), self._lengths)
         if fluency:
             rollouts = rollouts._replace(fluency=np.array(gather_object([*fluency])))
+        return rollouts
+
+    def _combined(self, slices: Sequence[_Slice], rollouts: Rollouts) -> Scores:
+        verdicts, raw = zip(*(each.observed for each in slices if each.observed), strict=True)
+        stacked = Verdicts.stacked(self._reward.rules.rules, verdicts)
         return self._reward.combine(
             stacked, None if raw[0] is None else np.concatenate(raw), rollouts
         )
