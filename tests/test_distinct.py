@@ -8,11 +8,12 @@ import pytest
 import tiny
 import torch
 from conftest import RULES_ALONE, read_rows, same_weights, sets
+from servers import chat_judge
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from trl.trainer import add_fused_lm_head
 
 from autorule.reward import formula
-from autorule.training.distinct import sample
+from autorule.training.distinct import Draw, sample, weights
 from autorule.training.sharing import share_prefixes
 
 END = 0
@@ -42,7 +43,8 @@ def test_a_group_is_drawn_as_from_an_urn(kind):
     model, prompts, draws = policy(kind), ([1, 2, 3, 1, 2], [3]), 2000
     wanted = [(prompt, 2) for prompt in prompts for _ in range(draws)]
     with torch.no_grad():
-        found = [*map(tuple, sample(model, wanted, settings(temperature=1.5)))]
+        drawn = [*itertools.chain(*sample(model, wanted, settings(temperature=1.5)))]
+    found = [tuple(each.tokens) for each in drawn]
     every = itertools.product(range(4), repeat=3)
     possible = {each[: each.index(END) + 1] if END in each else each for each in every}
 
@@ -50,6 +52,8 @@ def test_a_group_is_drawn_as_from_an_urn(kind):
         own = found[2 * draws * at : 2 * draws * (at + 1)]
         assert all(first != second for first, second in zip(own[::2], own[1::2], strict=True))
         p = {each: float(log_probs(model, prompt, [*each], 1.5).sum().exp()) for each in possible}
+        claimed = [each.probability for each in drawn[2 * draws * at :][: len(own)]]
+        assert claimed == pytest.approx([p[each] for each in own], rel=1e-3)
         second = {b: sum(p[a] * p[b] / (1 - p[a]) for a in p if a != b) for b in p}
         for expected, counts in ((p, Counter(own[::2])), (second, Counter(own[1::2]))):
             for reply, share in expected.items():
@@ -64,10 +68,11 @@ def test_where_the_settings_allow_one_reply_it_fills_the_group(cut):
         torch.tensor([prompt]), max_new_tokens=9, eos_token_id=END, repetition_penalty=2.0
     )
     with torch.no_grad():
-        found = sample(
+        [found] = sample(
             model, [(prompt, 3)], settings(max_new_tokens=9, repetition_penalty=2, **cut)
         )
-    assert found == greedy[:, len(prompt) :].tolist() * 3
+    assert [each.tokens for each in found] == greedy[:, len(prompt) :].tolist() * 3
+    assert weights(found) == [3, 0, 0]
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -105,10 +110,10 @@ def test_fluency_is_under_the_policy_before_training(train, chat_model, monkeypa
         return scores
 
     def recording(model, wanted, settings):
-        replies = sample(model, wanted, settings)
-        prompts = (prompt for prompt, count in wanted for _ in range(count))
-        drawn.extend(zip(prompts, replies, strict=True))
-        return replies
+        groups = sample(model, wanted, settings)
+        for (prompt, _), group in zip(wanted, groups, strict=True):
+            drawn.extend((prompt, each.tokens) for each in group)
+        return groups
 
     real, bonuses, drawn = formula.reward, [], []
     monkeypatch.setattr(formula, "reward", reward)
@@ -132,7 +137,7 @@ def scripted_run(train, chat_model, monkeypatch, first, end="<|im_end|>", **chan
     def scripted(model, wanted, settings):
         prompts.extend(prompt for prompt, _ in wanted)
         group = [first + end, *(f"{other}<|im_end|>" for other in "ABC")]
-        return [encode(text) for _ in wanted for text in group]
+        return [[Draw(encode(text)) for text in group] for _ in wanted]
 
     def reward(verdicts, raw, rollouts, c):
         if rollouts:
@@ -192,6 +197,23 @@ def test_a_truncated_reply_or_one_with_no_stop_gets_no_copy(
     monkeypatch.setattr("autorule.training.wording._UNLIKELY_STOP", -1000)
     groups = scripted_run(train, chat_model, monkeypatch, first, end, grpo__shortened=2)
     assert {tuple(texts) for _, texts, _ in groups} == {(first, *"ABC")}
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "steps"),
+    [(0.96, 0.04, 0), (0.92, 0, 0), (0.88, 0, 2), (0.04, 0.96, 2), (0, 0, 2)],
+)
+def test_the_score_to_stop_at_counts_each_reply_by_its_probability(
+    train, serve, chat_model, monkeypatch, good, bad, steps
+):
+    encode = AutoTokenizer.from_pretrained(chat_model).encode
+    group = [Draw(encode("alpha beta<|im_end|>"), good), Draw(encode("no<|im_end|>"), bad)]
+    monkeypatch.setattr(
+        "autorule.training.distinct.sample", lambda _, wanted, __: [group] * len(wanted)
+    )
+    judge = ["--judge-url", serve(chat_judge).url]
+    train(*judge, *RULES_ALONE, *sets(grpo__distinct=True, grpo__stop_at_score=1))
+    assert len(read_rows("run/grpo/metrics.jsonl")) == steps
 
 
 def test_a_distinct_run_resumes_to_the_same_weights(train, monkeypatch):

@@ -35,6 +35,7 @@ SETTINGS = st.builds(
     relative_length=st.floats(0, 9),
     excess_length=st.floats(0, 10),
     charge_padding=st.booleans(),
+    credit_repeats=st.booleans(),
     fluency=st.floats(0, 9),
     risk_seeking=st.floats(0, 10),
 )
@@ -158,6 +159,26 @@ def test_length_can_count_in_text(unit, short):
     replies = Rollouts.of([Response((user("Hi"),), t) for t in (short, "ab1")], [5, 5], Lengths())
     settings = Coefficients(1, 0, 0, 0, 1, None, None, relative_length=1, length_in=unit)
     assert reward(verdicts, None, replies, settings).reward == pytest.approx([4 / 3, 4 / 5])
+
+
+@pytest.mark.parametrize(
+    ("text", "credit"),
+    [
+        ("Thanks. Sorry. Open Tools. SORRY!", 0),
+        ("I'm sorry for the wait.\nI'm sure it works. I\u2019m sorry.", 0),
+        ("\u8c22\u8c22\u3002\u8bf7\u7a0d\u7b49\u3002\u8c22\u8c22\u3002", 0),
+        ("Open Tools. Open Settings.", 1),
+        ("No. Nothing is lost.", 1),
+        ("1. Open Tools.\n---\n1. Press Save.\n---", 1),
+        ("", 1),
+    ],
+)
+def test_a_reply_that_repeats_a_sentence_gets_no_credit(text, credit):
+    verdicts = Verdicts([Rule(id="good", text="Good.")], [[1]], [False])
+    replies = Rollouts.of([Response((user("Hi"),), text)], [5], Lengths())
+    plain = Coefficients(1, 0, 0, 0, 1, None, None)
+    assert reward(verdicts, None, replies, plain).reward == [1]
+    assert reward(verdicts, None, replies, replace(plain, credit_repeats=False)).reward == [credit]
 
 
 def test_the_rule_that_a_rollout_meets_least_counts_most():

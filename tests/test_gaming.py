@@ -121,7 +121,7 @@ def test_a_run_that_meets_its_score_keeps_the_weights_that_did(train, serve, sav
         return *UNCACHED, *sets(grpo__trainer=trainer, **more)
 
     goal = ["--judge-url", serve(passing_all_after(2)).url, *flags(6, grpo__stop_at_score=1)]
-    assert "Stopping, as a rollout scored 1.00" in train(*goal).err
+    assert "95% of replies now score 1 or more" in train(*goal).err
     train("--judge-url", serve(passing_half()).url, *flags(2), out="two")
 
     assert [row["grad_norm"] > 0 for row in read_rows("run/grpo/metrics.jsonl")] == [True, True]

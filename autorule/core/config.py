@@ -259,6 +259,7 @@ class RewardConfig(Schema):
     include_thinking: bool = False
     probabilities: bool = False
     credit_truncated: bool = True
+    credit_repeats: bool = True
     favour_unmet: bool = False
     relative_length: Annotated[float, Field(ge=0)] = 0
     free_length: Annotated[float, Field(ge=0)] = 0
@@ -271,8 +272,8 @@ class RewardConfig(Schema):
     def outside_training(self) -> dict[str, Any]:
         """What can change a reply's reward where it is not part of a rollout."""
         lengths = ("relative_length", "excess_length", "free_length", "length_in")
-        others = ("credit_truncated", "charge_padding", "favour_unmet", "fluency", "risk_seeking")
-        return self.changed(*lengths, *others)
+        flaws = ("credit_truncated", "credit_repeats", "charge_padding", "fluency")
+        return self.changed(*lengths, *flaws, "favour_unmet", "risk_seeking")
 
 
 class LoraConfig(Schema):

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from autorule.core.chat import Response
 from autorule.core.stats import prompt_numbers
+from autorule.core.words import sentences, words
 from autorule.judge import Verdicts
 from autorule.reward.scores import Scores
 
@@ -35,6 +37,7 @@ class Coefficients:
     fluency: float = 0
     risk_seeking: float = 0
     charge_padding: bool = False
+    credit_repeats: bool = True
 
 
 class Lengths(NamedTuple):
@@ -80,7 +83,7 @@ def reward(
 ) -> Scores:
     """standardised model score + alpha * (credit - penalties) + beta - length penalty + fluency
 
-    credit = rules met * [above the floor] * [not truncated] * brevity * economy
+    credit = rules met * [above the floor] * [not truncated] * [no repeat] * brevity * economy
 
     `raw` is the reward model's score of each reply. A term whose input is None is left out. What
     withholds credit forgives no penalty, and a vetoed reply gets less than any other can.
@@ -101,10 +104,12 @@ def reward(
     if rollouts and c.favour_unmet:
         favoured = _Tally.of(_favouring_unmet(verdicts, c), c.probabilities)
         credit = favoured.met / favoured.divisor
-    if above_floor is not None:
-        credit = credit * above_floor
+    credited = np.ones(len(met), bool) if above_floor is None else above_floor
     if rollouts and not c.credit_truncated:
-        credit = credit * (rollouts.tokens < (rollouts.lengths.limit or np.inf))
+        credited = credited & (rollouts.tokens < (rollouts.lengths.limit or np.inf))
+    if rollouts and not c.credit_repeats:
+        credited = credited & ~np.array([*map(_repeats_itself, rollouts.texts)])
+    credit = credit * credited
     if rollouts and c.relative_length:
         credit = credit * _brevity(rollouts, c)
     if rollouts and c.excess_length:
@@ -128,6 +133,7 @@ def reward(
         reward=np.where(is_vetoed, vetoed_reward, total),
         model_score=standard,
         above_floor=above_floor,
+        credited=credited,
         vetoed=is_vetoed if rules.vetoes.any() else None,
         by_probability=c.probabilities,
     )
@@ -143,6 +149,12 @@ def _favouring_unmet(verdicts: Verdicts, c: Coefficients) -> Verdicts:
     needs /= np.average(needs, weights=weights)
     reweighed = zip(verdicts.rules, needs, strict=True)
     return verdicts.for_rules([r.model_copy(update={"weight": r.weight * n}) for r, n in reweighed])
+
+
+def _repeats_itself(text: str) -> bool:
+    """One sentence is another, or the start of another. A list's numbers are not sentences."""
+    said = sorted(words(each) for each in sentences(text) if any(map(str.isalpha, each)))
+    return any(first == second[: len(first)] for first, second in pairwise(said))
 
 
 def _brevity(rollouts: Rollouts, c: Coefficients) -> np.ndarray:

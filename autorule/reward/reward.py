@@ -77,6 +77,7 @@ class RuleReward:
             favour_unmet=settings.favour_unmet, length_in=settings.length_in,
             excess_length=settings.excess_length, fluency=settings.fluency,
             risk_seeking=settings.risk_seeking, charge_padding=settings.charge_padding,
+            credit_repeats=settings.credit_repeats,
         )  # fmt: skip
 
     def with_rules(self, rules: Sequence[Rule]) -> Self:

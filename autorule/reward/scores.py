@@ -23,6 +23,7 @@ class Scores:
     above_floor: np.ndarray | None
     vetoed: np.ndarray | None  # None where no rule is a veto.
     by_probability: bool
+    credited: np.ndarray | bool = True  # False where the rules that it meets earn nothing.
 
     def rewards(self) -> list[float | None]:
         return [_or_none(value) for value in self.reward]

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,7 +29,12 @@ class _Prefix:
     has_ended: bool = field(default=False, compare=False)
 
 
-def sample(model: Any, wanted: Sequence[tuple[list[int], int]], settings: Any) -> list[list[int]]:
+class Draw(NamedTuple):
+    tokens: list[int]
+    probability: float = 0  # Under the policy. A filler or an edited copy has none of its own.
+
+
+def sample(model: Any, wanted: Sequence[tuple[list[int], int]], settings: Any) -> list[list[Draw]]:
     """That many replies to each prompt. One repeats only where `settings` allow no others."""
     prompts, sizes = zip(*wanted, strict=True)
     tokens, mask = left_padded(prompts, model.device)
@@ -58,8 +63,17 @@ def sample(model: Any, wanted: Sequence[tuple[list[int], int]], settings: Any) -
         mask = torch.column_stack([mask[rows], torch.ones_like(last)])
         for row, each in enumerate(running):
             each.row = row
-    filled = (islice(cycle(group), size) for group, size in zip(groups, sizes, strict=True))
-    return [each.tokens for group in filled for each in group]
+    return [
+        [Draw(each.tokens, math.exp(each.log_prob)) for each in group]
+        + [Draw(each.tokens) for each in islice(cycle(group), size - len(group))]
+        for group, size in zip(groups, sizes, strict=True)
+    ]
+
+
+def weights(group: Sequence[Draw]) -> list[float]:
+    """How much of the policy each reply stands for, with a mean of 1. They split the undrawn."""
+    undrawn = max(0, 1 - sum(each.probability for each in group))
+    return [each.probability * len(group) + undrawn for each in group]
 
 
 _Race = list[tuple[int, float, float]]

@@ -25,6 +25,7 @@ from autorule.training.recheck import Recheck
 from autorule.training.validation import Sampler
 
 _LONGEST_PAUSE_SECONDS = 15
+_NEARLY_ALL = 0.95
 _PROBE_PROMPT = ({"role": "user", "content": "Are you there?"},)
 
 # TRL would print the whole prompt and reply of a row that has no reward. They are counted here.
@@ -55,13 +56,12 @@ class Goal:
     score: float
     length_in: str
 
-    def is_met(self, scores: Scores, rollouts: Rollouts) -> bool:
-        """A reply that is unscored or under the floor counts as 0 at most."""
-        earned = np.nan_to_num(scores.rule_mean)
-        if scores.above_floor is not None:
-            earned = np.where(scores.above_floor, earned, np.minimum(earned, 0))
-        is_short = rollouts.measured_in(self.length_in).mean() <= (rollouts.lengths.free or np.inf)
-        return bool(is_short and earned.mean() >= self.score)
+    def is_met(self, scores: Scores, rollouts: Rollouts, weights: list[float] | None) -> bool:
+        """Without `weights`, the rare rivals in distinct groups would hide a settled policy."""
+        is_good = (scores.rule_mean >= self.score) & scores.credited
+        columns = [is_good, rollouts.measured_in(self.length_in)]
+        good, length = np.average(columns, axis=1, weights=weights)
+        return bool(good >= _NEARLY_ALL and length <= (rollouts.lengths.free or np.inf))
 
 
 class TrainingReward:
@@ -91,6 +91,7 @@ class TrainingReward:
         sample: Sequence[int] | None = None,
         checklist: Sequence[str] | None = None,
         fluency: Sequence[float] = (),
+        weight: Sequence[float] = (),
         **_: Any,
     ) -> list[float | None]:
         responses, readable = to_rollouts(prompts, completions, checklist)
@@ -112,10 +113,10 @@ class TrainingReward:
             )
             return [None] * len(responses)
         self._checkpoints.counts.update(scores.counts())
-        if self._goal and self._goal.is_met(scores, rollouts):
+        if self._goal and self._goal.is_met(scores, rollouts, gather_object([*weight]) or None):
             logger.info(
-                f"Stopping, as a rollout scored {np.nanmean(scores.rule_mean):.2f} "
-                "(grpo.stop_at_score). The weights that wrote it are kept."
+                f"Stopping, as {_NEARLY_ALL:.0%} of replies now score {self._goal.score:g} or more "
+                "(grpo.stop_at_score)."
             )
             self._checkpoints.abandon_step(None)  # One more update could spoil them unseen.
             return [None] * len(responses)

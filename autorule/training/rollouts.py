@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
-from itertools import groupby, islice
+from itertools import groupby
 from typing import Any
 
 import httpx
@@ -80,31 +80,33 @@ def _rollout(
     was_training, more = model.training, {}
     model.eval()  # Or gradient checkpointing would turn off the cache.
     with torch.no_grad(), trainer.accelerator.autocast():
-        replies = distinct.sample(model, wanted, settings)
+        groups = distinct.sample(model, wanted, settings)
         if shortened and was_training:  # The monitor's samples must be the policy's own.
-            replies = _with_shortened(replies, wanted, shortened, wording, settings.eos_token_id)
+            _add_shortened(
+                groups, [p for p, _ in wanted], shortened, wording, settings.eos_token_id
+            )
+        replies = [each.tokens for group in groups for each in group]
         if fluency:
             more["fluency"] = [*wording.fluency(prompt_ids, replies)]
     model.train(was_training)
+    more["weight"] = [weight for group in groups for weight in distinct.weights(group)]
     return {"prompt_ids": prompt_ids, "completion_ids": replies, "logprobs": None, **more}
 
 
-def _with_shortened(
-    replies: list[Tokens],
-    wanted: Sequence[tuple[Tokens, int]],
+def _add_shortened(
+    groups: list[list[distinct.Draw]],
+    prompts: Sequence[Tokens],
     most: int,
     wording: Wording,
     ends: Tokens,
-) -> list[Tokens]:
+) -> None:
     """Copies of each group's first reply take the places of the last to be drawn."""
-    rows = iter(replies)
-    groups = [[*islice(rows, size)] for _, size in wanted]
-    found = wording.shortened([prompt for prompt, _ in wanted], [group[0] for group in groups])
+    found = wording.shortened(prompts, [group[0].tokens for group in groups])
     for group, copies in zip(groups, found, strict=True):
-        if group[0][-1] in ends:  # A copy of a truncated reply would pass for a whole one.
-            new = [copy for copy in copies if copy not in group][: min(most, len(group) - 1)]
-            group[len(group) - len(new) :] = new
-    return [reply for group in groups for reply in group]
+        drawn = [each.tokens for each in group]
+        if drawn[0][-1] in ends:  # A copy of a truncated reply would pass for a whole one.
+            new = [copy for copy in copies if copy not in drawn][: min(most, len(group) - 1)]
+            group[len(group) - len(new) :] = map(distinct.Draw, new)
 
 
 def check(args: Any, policy: Pretrained, processes: int) -> None:
