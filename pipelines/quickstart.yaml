@@ -60,8 +60,10 @@ reward:
   credit_truncated: false
   relative_length: 0.2
   excess_length: 1.8
-  free_length: 1.1  # Below this, saving words would only keep it from trying a new courtesy.
-  charge_padding: true  # Or it fills that room with a second apology.
+  free_length: 1.18  # Below this, saving words would only keep it from trying a new courtesy.
+  # Without these two, it fills that room with a second apology.
+  charge_padding: true
+  credit_repeats: false
   length_in: letters
   fluency: 0.4  # Or it saves letters with words like "takesabout", which no rule or model sees.
   favour_unmet: true  # Or one courtesy crowds out the other.
@@ -72,6 +74,7 @@ grpo:
   batch_size: 32
   distinct: true  # Or a group is one reply eight times over, and it tries no new courtesy.
   shortened: 2  # Or whether it ever tries "Thank you." for "Thank you for asking." is luck.
+  stop_at_score: 0.85  # Later steps have only noise to learn from, and spoil the wording.
   lora: {rank: 64, alpha: 32, last_layers: 10}
   trainer:
     max_steps: 32

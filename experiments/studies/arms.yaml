@@ -10,6 +10,7 @@ arms:
   floor: {reward.floor: 0.3}
   paper:
     reward: {alpha: 10, floor: null, credit_truncated: true, favour_unmet: false}
+    reward.credit_repeats: true
     reward.probabilities: false
     reward.relative_length: 0
     reward.excess_length: 0
