@@ -3,8 +3,8 @@ format: 1
 
 intro: |
   The quickstart finds the preferences hidden in 320 model-written help-desk pairs, and trains a
-  small policy to follow them. On two cores with native bf16 it takes about 10 minutes and 5 GB of
-  memory. Without, it takes 12 minutes or more, and 11 GB.
+  small policy to follow them. On two cores it takes about 10 minutes, or more on an older CPU. It
+  needs 5 GB of memory with native bf16, and 11 GB without.
   The first run downloads 4.1 GB: the teacher SmolLM2-1.7B-Instruct (3.4 GB), the judge
   nli-deberta-v3-xsmall (0.3 GB), the policy SmolLM2-135M-Instruct (0.3 GB) and the reward model's
   base ms-marco-MiniLM-L6-v2 (0.1 GB). Stop it at any time; the same command continues.
@@ -61,9 +61,8 @@ reward:
   relative_length: 0.2
   excess_length: 1.8
   free_length: 1.18  # Below this, saving words would only keep it from trying a new courtesy.
-  # Without these two, it fills that room with a second apology.
-  charge_padding: true
-  credit_repeats: false
+  charge_padding: true  # Or it fills that room with a second apology,
+  credit_repeats: false  # or with the same one again.
   length_in: letters
   fluency: 0.4  # Or it saves letters with words like "takesabout", which no rule or model sees.
   favour_unmet: true  # Or one courtesy crowds out the other.
