@@ -21,9 +21,9 @@ class Scores:
     reward: np.ndarray
     model_score: np.ndarray | None  # Standardised.
     above_floor: np.ndarray | None
+    credited: np.ndarray  # False where the rules that it meets earn nothing.
     vetoed: np.ndarray | None  # None where no rule is a veto.
     by_probability: bool
-    credited: np.ndarray | bool = True  # False where the rules that it meets earn nothing.
 
     def rewards(self) -> list[float | None]:
         return [_or_none(value) for value in self.reward]

@@ -104,8 +104,9 @@ class TrainingReward:
         if not (slices := self._patiently(responses)):
             return [None] * len(responses)
 
-        everyones = self._reward.as_scored([r for each in slices for r in each.responses])
-        rollouts = self._rollouts(slices, [*map(len, completion_ids)], fluency)
+        gathered = [response for each in slices for response in each.responses]
+        everyones = self._reward.as_scored(gathered)
+        rollouts = self._rollouts(gathered, [*map(len, completion_ids)], fluency)
         scores = self._combined(slices, rollouts)
         if dead := self._dead_batches.record(everyones, scores):
             self._checkpoints.abandon_step(
@@ -178,10 +179,9 @@ class TrainingReward:
         )
 
     def _rollouts(
-        self, slices: Sequence[_Slice], tokens: list[int], fluency: Sequence[float]
+        self, responses: Sequence[Response], tokens: list[int], fluency: Sequence[float]
     ) -> Rollouts:
-        """`tokens` and `fluency` are of this rank's replies."""
-        responses = [response for each in slices for response in each.responses]
+        """`responses` are of every rank, and `tokens` and `fluency` of this one."""
         rollouts = Rollouts.of(responses, gather_object(tokens), self._lengths)
         if fluency:
             rollouts = rollouts._replace(fluency=np.array(gather_object([*fluency])))
