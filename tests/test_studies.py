@@ -4,6 +4,7 @@ import shutil
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 from conftest import REPOSITORY, read_json, read_rows, sets, write_rows
@@ -65,15 +66,21 @@ def test_the_tutoring_study_is_measured_by_a_judge_of_its_own(
     shutil.copytree(entailment_model, "tutoring/study/judge")
     Path("tutoring/rated.yaml").write_text("rules: [{id: own, text: The reply helps.}]")
     flags = sets(data__source="helpdesk", grpo__trainer__max_steps=1, sft__chat_template=None)
-    script("run")(["tutoring", "--config", tiny_config, "--seeds=1", "--out=out", *flags])
+    flags += ["--config", tiny_config, "--seeds=1", "--samples=2", "--out=out"]
+    script("run")(["tutoring", *flags])
 
-    rows = read_rows("out/tutoring/eval/outputs.jsonl")
-    assert {rule for row in rows for rule in row["probabilities"]} == {"own"}
-    policies = read_json("out/tutoring/eval/metrics.json")["policies"].values()
+    folders = ["out/tutoring/eval", "out/tutoring/sample-1/eval"]
+    first, second = (read_rows(f"{folder}/outputs.jsonl") for folder in folders)
+    assert {rule for row in first + second for rule in row["probabilities"]} == {"own"}
+    assert {row["item"] for row in first} == {row["item"] for row in second}
+    assert {row["response"] for row in first} != {row["response"] for row in second}
+
+    samples = [read_json(f"{folder}/metrics.json")["policies"].values() for folder in folders]
+    assert all(each["pass_rates"][0]["rate"] == each["rule_mean"] for each in samples[0])
+    means = np.mean([[100 * each["rule_mean"]["value"] for each in s] for s in samples], axis=0)
     _, _, *lines = Path("out/tutoring/table.md").read_text().splitlines()
-    shown = [line.split("|")[2].split()[0] for line in lines]
-    assert shown == [f"{100 * each['rule_mean']['value']:.0f}" for each in policies]
-    assert all(each["pass_rates"][0]["rate"] == each["rule_mean"] for each in policies)
+    shown = [[cell.split()[0] for cell in line.split("|")[2:4]] for line in lines]
+    assert shown == [[f"{mean:.0f}", f"{mean - means[0]:z.0f}"] for mean in means]
     assert (imread("out/tutoring/against-reward.png")[..., :3].std(axis=2) > 0.1).any()
 
 

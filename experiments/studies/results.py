@@ -31,14 +31,18 @@ class Label(NamedTuple):
 Measures = dict[str, dict[str, list[float]]]
 
 
-def measure(run: Run, with_checks: bool, with_judge: bool) -> dict[str, Measures]:
+def measure(runs: list[Run], with_checks: bool, with_judge: bool) -> dict[str, Measures]:
     found: dict[str, Measures] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
 
     def group(prompt: str) -> str:
         return QUESTIONS[prompt].noun if with_checks else prompt
 
-    at_first: dict[str, float] = {}
-    for row in read_jsonl(run.eval_outputs):
+    outputs = [row for run in runs for row in read_jsonl(run.eval_outputs)]
+    at_first = defaultdict(list)
+    for row in outputs:
+        if with_judge and row["policy"] == outputs[0]["policy"]:  # The baseline's rows come first.
+            at_first[row["item"]].append(row["score"])
+    for row in outputs:
         prompt, reply = row["prompt"][-1]["content"], row["response"]
         values = {LENGTH: len(reply), "Truncated, %": 100 * row["cut_short"]}
         if with_checks:
@@ -46,19 +50,20 @@ def measure(run: Run, with_checks: bool, with_judge: bool) -> dict[str, Measures
             answers = QUESTIONS[prompt].answered_by(reply)
             values = {"Preferences met, %": 100 * met, "Answers, %": 100 * answers, **values}
         if with_judge:
-            start = at_first.setdefault(prompt, row["score"])  # The baseline's rows come first.
-            values = {JUDGED: 100 * row["score"], GAIN: 100 * (row["score"] - start), **values}
+            gain = row["score"] - np.mean(at_first[row["item"]])
+            values = {JUDGED: 100 * row["score"], GAIN: 100 * gain, **values}
         for name, value in values.items():
             found[row["policy"]][name][group(prompt)].append(value)
-    for row in read_jsonl(run.eval_judgments):
+    for row in (row for run in runs for row in read_jsonl(run.eval_judgments)):
         if row["preference"] is not None:
             wins = found[row["generator_2"]][WIN_RATE]
             wins[group(row["instruction"])].append(100 * (row["preference"] - 1))
     return found
 
 
-def write(run: Run, policies: dict[str, Label], with_checks: bool, with_judge: bool) -> str:
-    measured = measure(run, with_checks, with_judge)
+def write(runs: list[Run], policies: dict[str, Label], with_checks: bool, with_judge: bool) -> str:
+    """Each run holds one reply to each prompt. The table and the plots go in the first."""
+    run, measured = runs[0], measure(runs, with_checks, with_judge)
     rows: dict[tuple[str, int | None], list[Measures]] = {
         ("SFT", None): [measured[read_json(run.stage("eval").metrics)["baseline"]]]
     }

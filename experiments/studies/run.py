@@ -7,6 +7,7 @@ import argparse
 import shlex
 import subprocess
 import sys
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import results
 
 from autorule import cli
 from autorule.core.config import Config
-from autorule.core.files import write_atomic, write_jsonl
+from autorule.core.files import read_jsonl, write_atomic, write_jsonl
 from autorule.core.overrides import parse_assignments
 from autorule.core.run import Run
 from autorule.core.schema import dump_yaml, parse_yaml
@@ -99,7 +100,22 @@ class Study:
             settings["eval.source"] = prompts = self.folder / "prompts.jsonl"
             write_jsonl(prompts, ({"prompt": text} for text in results.QUESTIONS))
         self.autorule("eval", self.folder, settings)
-        print(results.write(Run(self.folder), policies, checks, "measure" in self.scale))
+        runs = [Run(self.folder), *self.sample_again(settings, policies)]
+        print(results.write(runs, policies, checks, "measure" in self.scale))
+
+    def sample_again(
+        self, settings: dict[str, Any], policies: dict[str, results.Label]
+    ) -> Iterator[Run]:
+        """More replies from SFT and each last policy, or SFT's luck is in every gain."""
+        last = {(label.arm, label.seed): policy for policy, label in policies.items()}
+        asked = {row["item"]: row["prompt"] for row in read_jsonl(Run(self.folder).eval_outputs)}
+        for number in range(1, self.args.samples or self.scale.get("samples", 1)):
+            run = Run(self.folder / f"sample-{number}")
+            prompts = run.path / "prompts.jsonl"  # Another seed would deal another test split.
+            write_jsonl(prompts, ({"prompt": prompt} for prompt in asked.values()))
+            again = {"eval.policies": [*last.values()], "eval.source": prompts}
+            self.autorule("eval", run.path, settings | again | {"seed": self.config.seed + number})
+            yield run
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -109,6 +125,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--config", help="In place of the scale's")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--seeds", type=int)
+    parser.add_argument("--samples", type=int, help="Replies to each prompt, at the last step")
     parser.add_argument(
         "--only", nargs="+", metavar="JOB", help="`shared`, or ARM-SEED as in floor-0"
     )

@@ -1,6 +1,7 @@
 # Real dialogues, as experiments/tutoring/prepare_study.py deals them out. See docs/experiments.md.
 config: tutoring.yaml
 seeds: 3
+samples: 4
 helpdesk_checks: false
 settings:
   data.source: tutoring/study/pairs
