@@ -4,6 +4,7 @@ arms:
   reward_model: &no_rules
     rules: "{here}/no_rules.yaml"
     reward: {alpha: 0, beta: 0, fluency: 0, risk_seeking: 0}
+  plain_reward_model: {<<: *no_rules, reward_model.model: null, rm.mismatched_share: 0}
   length_penalty: {<<: *no_rules, grpo.length_penalty: 300}
   rules_alone: {reward_model.model: null, rm.enabled: false, reward.floor: null}
   no_floor: {reward.floor: null}
@@ -30,7 +31,7 @@ studies:
     arms: [reward_model, rules_alone, no_floor, floor]
   tutoring:
     scale: tutoring
-    arms: [reward_model, paper, autorule]
+    arms: [plain_reward_model, reward_model, paper, autorule]
     by_step: true
     settings: {grpo.trainer.save_steps: 8, grpo.trainer.save_total_limit: null}
   hacking:

@@ -10,6 +10,8 @@ settings:
   select.enabled: false
   sft.chat_template: prompts/chat_template.jinja
   sft.trainer.per_device_train_batch_size: 8
+  rm.mismatched_share: 1  # Or a reply that would fit any prompt costs nothing.
+  reward.alpha: 3  # Near what `select` suggests for these rules.
   grpo.batch_size: 32
   grpo.distinct: true
   grpo.lora.last_layers: 10
