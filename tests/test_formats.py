@@ -31,6 +31,14 @@ def test_a_stored_run_is_still_finished(autorule):
     assert Checkpoints(Run("run").stage("grpo")).counts["responses"] == 8
 
 
+def test_a_report_reads_how_a_stored_run_ended_if_that_was_recorded(autorule):
+    autorule("report", "run")
+    assert "GRPO stopped" not in Path("run/report.html").read_text()
+    shutil.copy(REPOSITORY / "tests/fixtures/ending-1/metrics.json", "run/grpo")
+    autorule("report", "run")
+    assert "GRPO stopped after 4 of 20 steps" in Path("run/report.html").read_text()
+
+
 def test_a_stored_run_continues_from_anywhere_without_its_prompts(autorule, monkeypatch):
     shutil.rmtree("prompts")
     Path("elsewhere").mkdir()

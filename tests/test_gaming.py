@@ -74,7 +74,12 @@ def test_a_run_warns_once_and_tells_its_loggers_the_judges_share(train, serve, m
     assert shares == [row["judge/time_share"] for row in reported[:12]]
 
 
-def test_the_second_judge_picks_the_best_checkpoint_and_stops_early(train, serve):
+def report(autorule, run="run"):
+    autorule("report", run)
+    return Path(run, "report.html").read_text()
+
+
+def test_the_second_judge_picks_the_best_checkpoint_and_stops_early(train, autorule, serve):
     def likes_only_step_two(body):
         return chat_reply("Yes" if len(list(samples.glob("*.jsonl"))) == 1 else "No")
 
@@ -86,6 +91,11 @@ def test_the_second_judge_picks_the_best_checkpoint_and_stops_early(train, serve
 
     assert "Stopping at step 4" in result.err
     assert "Kept the weights of step 2" in result.err
+    assert (
+        "after 4 of 20 steps, because its samples no longer beat their best "
+        "(grpo.monitor.patience). The weights are those of step 2,"
+    ) in report(autorule)
+    assert "after 2 steps of GRPO" in Path("run/grpo/model/README.md").read_text()
     assert [row["score"] for row in read_rows(samples / "step-2.jsonl")] == [1, 1, 1]
     assert same_weights("run/grpo/model", "run/grpo/checkpoints/checkpoint-2")
     assert not same_weights("run/grpo/model", "run/grpo/checkpoints/checkpoint-4")
@@ -115,7 +125,7 @@ UNCACHED = [*RULES_ALONE, *BARE_JUDGE_FLAGS, "--set=judge.cache=false"]
 
 
 @pytest.mark.parametrize("save_steps", [1, 100])
-def test_a_run_that_meets_its_score_keeps_the_weights_that_did(train, serve, save_steps):
+def test_a_run_that_meets_its_score_keeps_the_weights_that_did(train, autorule, serve, save_steps):
     def flags(steps, **more):
         trainer = {"max_steps": steps, "lr_scheduler_type": "constant", "save_steps": save_steps}
         return *UNCACHED, *sets(grpo__trainer=trainer, **more)
@@ -127,6 +137,14 @@ def test_a_run_that_meets_its_score_keeps_the_weights_that_did(train, serve, sav
     assert [row["grad_norm"] > 0 for row in read_rows("run/grpo/metrics.jsonl")] == [True, True]
     assert same_weights("run/grpo/model", "two/grpo/model")
     assert "already finished" in train(*goal).err
+    assert "GRPO stopped" not in report(autorule, "two")
+
+    ending = "GRPO stopped after 2 of 6 steps, because nearly all of a rollout"
+    assert ending in report(autorule)
+    for file in ("stage.json", "metrics.json"):  # As if it was killed after its last checkpoint.
+        Path("run/grpo", file).unlink()
+    assert "Resuming" in train(*goal).err
+    assert ending in report(autorule)
 
 
 @pytest.mark.parametrize(("free_length", "steps"), [(0.01, 2), (1, 0), (0, 0)])

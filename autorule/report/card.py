@@ -44,7 +44,7 @@ def _card(view: RunView) -> str:
         [rule.label, "veto" if rule.kind == "veto" else f"{rule.weight:g}"] for rule in rules.rules
     ]
     warnings = "".join(f"\n- **Warning.** {as_text(each)}" for each in verdict.warnings)
-    steps = max((row["step"] for row in view.steps), default=0)
+    steps = view.training["kept_step"]
     training = "SFT and " * ("sft" in view.stages) + f"{steps:,} steps of GRPO"
     return f"""---
 {dump_yaml({**header, "tags": ["autorule", "grpo", "trl"]})}---

@@ -9,6 +9,10 @@ from autorule.report.view import Row, RunView
 _LONGER = 1.25
 _OFTEN_CUT = 0.05
 _FEW_PROMPTS = 100
+_STOPS = {
+    "stop_at_score": "nearly all of a rollout's replies met the rules",
+    "monitor.patience": "its samples no longer beat their best",
+}
 
 
 @dataclass(frozen=True)
@@ -28,17 +32,32 @@ def verdict_on(view: RunView) -> Verdict:
             picks = f"They pick the winner of {stats.Estimate(**accuracy)} of {accuracy['n']:,}"
             finding = f"{picks} held-out pairs. {finding}"
         evidence["The rules"] = finding
+    if ending := _ending(view.training):
+        evidence["Training"] = ending
     warnings = [f"Not finished: {', '.join(view.unfinished)}."] if view.unfinished else []
     warnings += [f"Step {row['step']}: {row['message']}" for row in view.warnings]
     if view.evaluation:
         found = _Evaluation(view)
         return Verdict(found.headline(), evidence, found.warnings() + warnings, *found.advice())
-    count, steps = len(view.rules), max((row["step"] for row in view.steps), default=0)
+    count, steps = len(view.rules), view.training["steps"]
     done = f"GRPO has taken {steps} steps" if steps else "no policy has been trained on them"
     headline = f"This run has {count} rule{'s' * (count != 1)}, and {done}."
     if steps:
         headline += " It has not been evaluated."
     return Verdict(headline, evidence, warnings, *_before_evaluation(view))
+
+
+def _ending(training: Row) -> str:
+    """Empty if the weights are those of the last planned step."""
+    steps, kept, found = training["steps"], training["kept_step"], []
+    if (setting := training["stopped_by"]) and steps < training["planned_steps"]:
+        found.append(
+            f"GRPO stopped after {steps:,} of {training['planned_steps']:,} steps, because "
+            f"{_STOPS[setting]} (grpo.{setting})."
+        )
+    if kept != steps:
+        found.append(f"The weights are those of step {kept:,}, which sampled best.")
+    return " ".join(found)
 
 
 def _before_evaluation(view: RunView) -> tuple[str, str]:

@@ -30,6 +30,13 @@ class RunView:
         self.warnings = _rows(run.warnings)
 
     @cached_property
+    def training(self) -> Row:
+        """How GRPO ended. An unfinished stage has only its log, and so has an older run."""
+        logged = max((row["step"] for row in self.steps), default=0)
+        recorded = self.run.stage("grpo").metrics.is_file() and self._metrics("grpo")
+        return recorded or {"steps": logged, "kept_step": logged, "stopped_by": None}
+
+    @cached_property
     def rule_set(self) -> RuleSet | None:
         """The one that was trained on, or else the latest."""
         return next(map(RuleSet.load, self._rule_files), None)

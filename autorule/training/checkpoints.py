@@ -32,6 +32,7 @@ class Checkpoints(TrainerCallback):
         saved = self.resume_from and read_versioned(self.resume_from / WHOLE_CHECKPOINT, FORMAT)
         self.counts: Counter[str] = Counter(saved["counts"] if saved else {})
         self.recheck: dict[str, Any] = saved.get("recheck", {}) if saved else {}
+        self.stopped_by: str | None = saved.get("stopped_by") if saved else None  # A setting.
         self._was_finished = bool(saved and saved["finished"])
         self._got_sigterm = False
         self.failure: str | None = None  # Why training stopped short, on every rank alike.
@@ -110,7 +111,7 @@ class Checkpoints(TrainerCallback):
             finished = control.should_training_stop and not self.failure
             marker = self._folder.checkpoints / f"checkpoint-{state.global_step}" / WHOLE_CHECKPOINT
             progress = {"finished": finished, "counts": self.counts, "recheck": self.recheck}
-            write_json(marker, {"format": FORMAT, **progress})
+            write_json(marker, {"format": FORMAT, **progress, "stopped_by": self.stopped_by})
 
     def _undo(self, state: Any, scheduler: Any) -> None:
         state.global_step, state.epoch = state.global_step - 1, self._epoch

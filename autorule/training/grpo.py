@@ -14,10 +14,11 @@ from trl import GRPOConfig, GRPOTrainer
 from autorule.core.chat import ChatEncoder, Response
 from autorule.core.config import Config, JudgeConfig
 from autorule.core.errors import UsageError
+from autorule.core.files import write_json
 from autorule.core.launcher import Launcher
 from autorule.core.logs import is_main_process, logger
 from autorule.core.models import Pretrained, feed_head_contiguously, loading_on_every_rank
-from autorule.core.run import Recipe, Run
+from autorule.core.run import FORMAT, Recipe, Run
 from autorule.core.shapes import Shape
 from autorule.data import Splits
 from autorule.data.checklists import as_rows
@@ -123,7 +124,8 @@ class Grpo:
             self._as_audited(reward.rules).save(self._run.pinned_rules)
 
         checkpoints = Checkpoints(self._folder)
-        sampler, samples = self._sampler(copy.copy(reward), tokenizer)  # It keeps the real judge.
+        # With a copy, the sampler keeps the real judge.
+        sampler, samples = self._sampler(copy.copy(reward), tokenizer, checkpoints)
         recheck = self._recheck(reward, checkpoints)
         scorer = TrainingReward(
             reward,
@@ -161,12 +163,18 @@ class Grpo:
                 f"of {counts['responses']} replies, {counts['unscored']} could not be scored and "
                 f"were left out, and {counts['patched']} were scored with a few verdicts missing."
             )
-        if config.grpo.monitor.keep_best and trainer.state.best_model_checkpoint:
-            logger.info(
-                f"Kept the weights of step {trainer.state.best_global_step}, which sampled best."
-            )
+        self._record_ending(trainer.state, checkpoints.stopped_by)
         dropped = len(self._splits.train.prompts) - len(prompts)
         return Work(prompts=len(prompts), dropped=dropped, **counts)
+
+    def _record_ending(self, state: Any, stopped_by: str | None) -> None:
+        kept = state.global_step
+        if self._config.grpo.monitor.keep_best and state.best_model_checkpoint:
+            kept = state.best_global_step
+            logger.info(f"Kept the weights of step {kept}, which sampled best.")
+        steps = {"steps": state.global_step, "planned_steps": state.max_steps, "kept_step": kept}
+        if is_main_process():
+            write_json(self._folder.metrics, {"format": FORMAT, **steps, "stopped_by": stopped_by})
 
     def _calls(self, typical: Response, rules: RuleSet, count: int) -> Step | None:
         if not (self._config.judge.url and rules.needs_judge):
@@ -263,7 +271,9 @@ class Grpo:
     def _second_judge(self) -> JudgeConfig | None:
         return self._config.second_judge if self._config.grpo.monitor.every else None
 
-    def _sampler(self, reward: RuleReward, tokenizer: Any) -> tuple[validation.Sampler | None, Any]:
+    def _sampler(
+        self, reward: RuleReward, tokenizer: Any, checkpoints: Checkpoints
+    ) -> tuple[validation.Sampler | None, Any]:
         monitor = self._config.grpo.monitor
         if not monitor.every:
             return None, None
@@ -275,7 +285,7 @@ class Grpo:
         if not prompts:
             raise UsageError("No select prompt fits grpo.max_prompt_tokens. Raise it.")
         samples = self._dataset(prompts, tokenizer).add_column("sample", range(len(prompts)))
-        return validation.Sampler(reward, monitor, self._run.samples), samples
+        return validation.Sampler(reward, monitor, self._run.samples, checkpoints), samples
 
     def _dataset(self, prompts: Sequence[Prompt], tokenizer: Any) -> Any:
         encoder = ChatEncoder(tokenizer)

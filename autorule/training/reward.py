@@ -119,6 +119,7 @@ class TrainingReward:
                 f"Stopping, as {_NEARLY_ALL:.0%} of replies now score {self._goal.score:g} or more "
                 "(grpo.stop_at_score)."
             )
+            self._checkpoints.stopped_by = "stop_at_score"
             self._checkpoints.abandon_step(None)  # One more update could spoil them unseen.
             return [None] * len(responses)
         metrics |= scores.metrics() | hacking.signs(everyones, self._reward.rules)

@@ -15,6 +15,7 @@ from autorule.core.errors import AutoRuleError
 from autorule.core.files import write_jsonl
 from autorule.core.logs import logger
 from autorule.reward import RuleReward
+from autorule.training.checkpoints import Checkpoints
 
 SCORE = "eval_monitor/score"
 
@@ -31,8 +32,11 @@ def trainer_settings(monitor: MonitorConfig) -> dict[str, Any]:
 
 
 class Sampler(TrainerCallback):
-    def __init__(self, reward: RuleReward, settings: MonitorConfig, folder: Path) -> None:
+    def __init__(
+        self, reward: RuleReward, settings: MonitorConfig, folder: Path, checkpoints: Checkpoints
+    ) -> None:
         self._reward, self._settings, self._folder = reward, settings, folder
+        self._checkpoints = checkpoints
         self._rows: dict[int, dict[str, Any]] = {}
 
     def score(self, numbers: Sequence[int], responses: Sequence[Response]) -> list[float | None]:
@@ -71,4 +75,5 @@ class Sampler(TrainerCallback):
             logger.info(
                 f"Stopping at step {state.global_step}: {patience} samples did not beat the best."
             )
+            self._checkpoints.stopped_by = "monitor.patience"
             control.should_training_stop = control.should_save = True
