@@ -31,7 +31,7 @@ from autorule.llm.forecast import Forecast, Step
 from autorule.reward import RuleReward, reward_model_source, reward_recipe
 from autorule.reward.formula import Lengths, text_length
 from autorule.rules import RuleSet
-from autorule.training import arguments, rollouts, validation
+from autorule.training import arguments, own_rollouts, rollouts, validation
 from autorule.training.checkpoints import Checkpoints
 from autorule.training.hacking import Watcher
 from autorule.training.loop import Plan, Work, fit
@@ -148,7 +148,7 @@ class Grpo:
                 processing_class=tokenizer,
                 peft_config=arguments.lora_config(config.grpo, "CAUSAL_LM", policy.config()),
                 callbacks=[Watcher(reward, self._run.warnings), *([sampler] if sampler else [])],
-                rollout_func=rollouts.own_sampler(config, self._arguments, policy),
+                rollout_func=own_rollouts.rollout_func(config, self._arguments, policy),
             )
         feed_head_contiguously(trainer.model)
         is_whole_on_cpu = self._arguments.use_cpu and not Launcher.current().shards_weights
