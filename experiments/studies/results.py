@@ -117,7 +117,8 @@ def _plot(rows: dict[tuple[str, int | None], list[Measures]], names: list[str]) 
         axes.set_xlabel("GRPO step" if by_step else "a dot for each seed")
         axes.grid(alpha=0.3)
     if by_step:
-        figure.axes[0].legend(fontsize=8)
+        lines = figure.axes[0].lines
+        figure.legend(handles=lines, loc="outside lower center", ncols=len(lines), fontsize=9)
     else:
         figure.axes[0].invert_yaxis()
     return figure
