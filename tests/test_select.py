@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import planted
 import pytest
-from conftest import read_json, sets, write_rows
+from conftest import read_json, read_rows, sets, write_rows
 from servers import chat_judge, chat_reply, last_message, step_of
 
 from autorule import Reward, Rule, RuleSet
@@ -132,6 +132,30 @@ def test_the_test_split_cannot_change_the_choice(select):
     assert select(rules, dataset).rules == select(rules, write_rows("b.jsonl", rows), out="b").rules
     accuracies = [read_json(f"{out}/select/metrics.json")["test"]["rules"] for out in ("run", "b")]
     assert accuracies[0]["value"] == pytest.approx(1 - accuracies[1]["value"])
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_an_audit_uses_all_of_a_data_sets_own_test_split(select, autorule, seed):
+    rows = read_rows(worded_pairs({"alpha": 4}))
+    write_rows("own/train.jsonl", rows[:500])
+    write_rows("own/test.jsonl", rows[500:])
+    select(planted.word_rules("alpha"), "own")
+    audit = ["audit", "--rules=run/select/rules.yaml", "--dataset=own", *sets(seed=seed)]
+    autorule(*audit, "--out=audited")
+    offered = len(load_splits(DataConfig(source="own"), seed).test)
+    assert read_json("audited/audit/metrics.json")["pairs"] == offered
+
+
+def test_a_test_split_made_after_selection_is_not_trusted(select, autorule):
+    rows = read_rows(dataset := worded_pairs({"alpha": 4}))
+    select(planted.word_rules("alpha"), dataset)
+    write_rows("pairs/train.jsonl", rows[:300])
+    write_rows("pairs/test.jsonl", rows[300:])
+    autorule("audit", "--rules=run/select/rules.yaml", "--dataset=pairs", "--out=audited")
+    fitted_on = {pair.id for pair in load_splits(DataConfig(source=dataset), 0).select.pairs}
+    offered = {pair.id for pair in load_splits(DataConfig(source="pairs"), 0).test.pairs}
+    assert offered & fitted_on
+    assert {row["pair"] for row in read_rows("audited/audit/verdicts.jsonl")} == offered - fitted_on
 
 
 def test_with_no_survivor_nothing_is_written(select):

@@ -103,7 +103,8 @@ def unseen(
     same_data = selection and (
         sources or splits.is_from(selection.dataset, selection.dataset_revision)
     )
-    if selected_too and selection and same_data:
+    was_held_out = selection and selection.own_test and splits.has_own_test and split is splits.test
+    if selected_too and selection and same_data and not was_held_out:
         start, end = selection.positions
         return [pair for pair in pairs if not start <= position(pair.prompt, selection.seed) <= end]
     return pairs

@@ -168,6 +168,7 @@ class Selection:
             pairs=len(evidence.pairs),
             seed=config.seed,
             positions=(min(positions), max(positions)),
+            own_test=self._splits.has_own_test,
             strict=config.select.strict,
             suggested_alpha=None
             if scores.model_score is None

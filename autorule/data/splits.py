@@ -81,6 +81,10 @@ class Splits:
         return list({id(part.source): part.source for part in self.parts.values()}.values())
 
     @property
+    def has_own_test(self) -> bool:
+        return self.test.source is not self.train.source
+
+    @property
     def has_pairs(self) -> bool:
         return any(part.entries[0].chosen_characters for part in self.parts.values() if part)
 

@@ -150,6 +150,7 @@ class SelectionRecord(Schema):
     seed: int
     # The stretch of the seeded prompt hash that was fitted on, which an audit must avoid.
     positions: tuple[float, float]
+    own_test: bool = False  # The data had a test split of its own, which that stretch leaves out.
     strict: bool
     suggested_alpha: float | None = None
     dropped: tuple[DroppedRule, ...] = ()
