@@ -133,9 +133,10 @@ class Extraction:
         kept = self._without_copies(supported)
         copied = len(found) - len(general) + len(supported) - len(kept)
         rare = len(merged) - len(supported)
+        seldom = f", {rare} found in fewer than {self._min_support} pairs" if rare else ""
         tally = (
-            f"{len(found)} candidates gave {len(kept)} rules. Dropped: {copied} that copied a "
-            f"pair's words, {rare} found in fewer than {self._min_support} pairs."
+            f"{len(found)} candidates gave {len(kept)} rules. "
+            f"Dropped: {copied} that copied a pair's words{seldom}."
         )
         if not kept:
             raise NoRulesError(
