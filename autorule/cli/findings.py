@@ -275,10 +275,9 @@ def _column(figures: dict[str, Any]) -> dict[str, str]:
 
 
 def _print_replies(run: Run) -> None:
-    by_item: dict[tuple[str, int], list[dict[str, Any]]] = {}
-    for row in read_jsonl(run.eval_outputs):
-        by_item.setdefault((row["item"], row["turn"]), []).append(row)
-    for rows in list(by_item.values())[:_EXAMPLES]:
+    from autorule.report.view import RunView
+
+    for rows in RunView(run, with_text=False).replies[:_EXAMPLES]:
         print(f"\nPrompt: {one_line(rows[0]['prompt'][-1]['content'])}")
         for row in rows:
             print(f"{one_line(row['policy']).capitalize() + ':':<7} {one_line(row['response'])}")
