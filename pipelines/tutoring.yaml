@@ -28,8 +28,7 @@ extract:
   max_pair_chars: 1500
   merge_batch: 12  # A 3B model loses track of a longer list,
   min_similarity: 0.75  # and merges rules that have little in common.
-  max_rules: 25
-  min_support: 2  # What it says only once is mostly about one pair.
+  max_rules: 100  # In 32 pairs the best rule may come up only once, so `select` sees them all.
 
 sft:
   max_tokens: 384

@@ -253,7 +253,12 @@ def test_a_run_keeps_the_reward_of_the_edition_that_it_began_under(autorule, cha
             "already finished"
             in autorule("train", f"--config={name}.yaml", "--out", out, *flags).err
         )
-        assert load_config(f"{name}.yaml", {"out": out}).reward == load_config(first, {}).reward
+        kept, began = load_config(f"{name}.yaml", {"out": out}), load_config(first, {})
+        assert (kept.reward, kept.extract, kept.select) == (
+            began.reward,
+            began.extract,
+            began.select,
+        )
 
 
 @pytest.mark.parametrize(
@@ -271,6 +276,16 @@ def test_an_untrained_run_takes_the_latest_edition_under_which_its_audit_holds(
     autorule("audit", "--config", first, *flags)
     assert "already finished" in autorule("audit", "--config", named, *flags).err
     assert load_config(named, {"out": "run"}).reward == load_config(kept, {}).reward
+
+
+@pytest.mark.parametrize("first", ["earlier/tutoring-4.yaml", "tutoring.yaml"])
+def test_a_run_keeps_the_rules_of_the_edition_that_extracted_them(autorule, serve, first):
+    flags = ["--out=run", "--dataset=helpdesk", "--teacher-url", serve(reasoning_teacher).url]
+    flags += sets(extract__min_similarity=None, extract__embedder=None)
+    autorule("extract", "--config", first, *flags)
+    assert "already finished" in autorule("extract", "--config=tutoring.yaml", *flags).err
+    kept, began = load_config("tutoring.yaml", {"out": "run"}), load_config(first, {})
+    assert kept.extract.min_support == began.extract.min_support
 
 
 @pytest.mark.parametrize("unit", ["tokens", "characters", "letters"])

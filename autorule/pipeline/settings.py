@@ -245,23 +245,25 @@ def _exists(path: str) -> bool:
 def _edition(file: str | Path, run: Run, overrides: Mapping[str, Any], for_gpu: bool) -> Path:
     """Of a bundled config's editions, the one that the run's work is most like.
 
-    A release may improve a recipe, but the same command must not change a run's reward.
+    A release may improve a recipe, but the same command must not change a run's rules or reward.
     """
     latest, stored = resources.resolve(file, "pipelines"), Config.load(run.config)
     earlier = resources.bundled("pipelines").glob(f"earlier/{latest.stem}-*.yaml")
     has_trained = any(run.stage(name).path.exists() for name in ("sft", "rm", "grpo"))
-    if not (has_trained or any(run.stage(name).finished for name in ("select", "audit", "eval"))):
-        return latest
+    has_scored = any(run.stage(name).finished for name in ("select", "audit", "eval"))
+    settled = [name for name in ("extract", "select") if run.stage(name).finished or has_trained]
+    settled += ("judge", "sft", "rm", "reward", "grpo") if has_trained else ()
 
-    def likeness(edition: Path) -> int:
+    def likeness(edition: Path) -> tuple[bool, int]:
         config = Config.load(edition, overrides, for_gpu)
-        if not has_trained:  # It may take any recipe under which its scores still hold.
-            return config.reward.outside_training() == stored.reward.outside_training()
-        return sum(
+        scores_hold = config.reward.outside_training() == stored.reward.outside_training()
+        alike = sum(
             value == getattr(getattr(stored, section), key)
-            for section in ("judge", "sft", "rm", "reward", "grpo")
+            for section in settled
             for key, value in getattr(config, section)
         )
+        # Untrained, it may take any recipe under which its scores still hold.
+        return has_scored and not has_trained and scores_hold, alike
 
     return max([latest, *sorted(earlier, reverse=True)], key=likeness)
 
