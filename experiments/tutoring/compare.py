@@ -18,7 +18,7 @@ from autorule.core.files import digest, read_json, read_jsonl
 from autorule.core.run import Run
 
 
-def selected_and_audited(run: Run, name: str, rules: str) -> Run:
+def selected_and_audited(run: Run, name: str, rules: str | Path) -> Run:
     """If selection keeps nothing, the rules are audited as they are."""
     arm = Run(run.path.with_name(f"{run.path.name}-{name}"))
     autorule = [sys.executable, "-m", "autorule"]
@@ -31,15 +31,19 @@ def selected_and_audited(run: Run, name: str, rules: str) -> Run:
 
 def outcomes(run: Run) -> tuple[np.ndarray, np.ndarray]:
     """1, a half or 0 for each test pair, and a number for its dialogue."""
-    rows = list(read_jsonl(run.audit_verdicts))
+    rows = sorted(read_jsonl(run.audit_verdicts), key=lambda row: row["pair"])
     margins = np.array([row["chosen"]["score"] - row["rejected"]["score"] for row in rows])
     _, dialogues = np.unique([digest(row["prompt"]) for row in rows], return_inverse=True)
     return stats.wins(margins), dialogues
 
 
+def points(gaps: np.ndarray, dialogues: np.ndarray) -> str:
+    gap = stats.over_prompts(gaps, dialogues, lowest=-1)
+    return f"{gap.value:+z.0%} ({gap.low:+z.0%} to {gap.high:+z.0%})"
+
+
 def table_row(name: str, arm: Run, own: Run) -> str:
     wins, dialogues = outcomes(arm)
-    gap = stats.over_prompts(wins - outcomes(own)[0], dialogues, lowest=-1)
     audited, accuracy = RuleSet.load(arm.audited_rules), stats.over_prompts(wins, dialogues)
     if not audited.selection:
         return f"| {name} | {len(audited.rules)} | {accuracy} | 0 | | |"
@@ -49,7 +53,7 @@ def table_row(name: str, arm: Run, own: Run) -> str:
         stats.Estimate(**read_json(arm.stage("select").metrics)["test"]["parent"]),
         len(audited.rules),
         accuracy,
-        "" if arm is own else f"{gap.value:+z.0%} ({gap.low:+z.0%} to {gap.high:+z.0%})",
+        "" if arm is own else points(wins - outcomes(own)[0], dialogues),
     ]
     return f"| {' | '.join(map(str, cells))} |"
 
