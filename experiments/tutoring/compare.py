@@ -14,7 +14,7 @@ import numpy as np
 
 from autorule import RuleSet
 from autorule.core import stats
-from autorule.core.files import digest, read_json, read_jsonl
+from autorule.core.files import read_json, read_jsonl
 from autorule.core.run import Run
 
 
@@ -33,8 +33,7 @@ def outcomes(run: Run) -> tuple[np.ndarray, np.ndarray]:
     """1, a half or 0 for each test pair, and a number for its dialogue."""
     rows = sorted(read_jsonl(run.audit_verdicts), key=lambda row: row["pair"])
     margins = np.array([row["chosen"]["score"] - row["rejected"]["score"] for row in rows])
-    _, dialogues = np.unique([digest(row["prompt"]) for row in rows], return_inverse=True)
-    return stats.wins(margins), dialogues
+    return stats.wins(margins), stats.prompt_numbers([row["prompt"] for row in rows])
 
 
 def points(gaps: np.ndarray, dialogues: np.ndarray) -> str:

@@ -61,7 +61,7 @@ def main() -> None:
     first = Run(args.run)
     found = [ways(run) for run in (first, *(extracted_again(first, n) for n in args.seeds))]
     wins = {name: np.array([outcomes(each[name])[0] for each in found]) for name in found[0]}
-    ours, dialogues = next(iter(wins.values())), outcomes(next(iter(found[0].values())))[1]
+    ours, dialogues = wins["Ours"], outcomes(found[0]["Ours"])[1]
     print("| Rules | Kept | Accuracy by seed, % | Mean | Less the first row |")
     print("|---|---|---|---|---|")
     for name, won in wins.items():
