@@ -16,10 +16,11 @@ import pytest
 import tiny
 import uvicorn
 from conftest import RULES_ALONE, assistant, read_json, sets, write_rows
-from servers import Http, chat_judge, chat_reply, last_message, reasoning_teacher
+from servers import Http, chat_judge, chat_reply, last_message, reasoning_teacher, step_of
 
 from autorule import Reward
 from autorule.cli import main
+from autorule.core.files import read_jsonl
 from autorule.integrations.batcher import Batcher
 from autorule.integrations.server import build_app
 
@@ -110,6 +111,27 @@ def test_one_rerun_mends_an_outage(autorule, flaky, stage):
     assert files(f"broken/{stage}") == files(f"whole/{stage}")
     assert all(flaky.answered[call] == count for call, count in needed.items())
     assert "already finished" in autorule(*command, *settings(flaky.url, "broken")).err
+
+
+def test_a_pair_lost_to_an_outage_shares_the_answer_to_an_equal_question(autorule, serve):
+    def teacher(body):
+        if step_of(body) != "reason":
+            return reasoning_teacher(body)
+        if is_down and "invoice" in last_message(body):
+            return Http(503)
+        return chat_reply("It was nicer.", reasoning="Length 1. Noticed: thank")
+
+    is_down, server = True, serve(teacher)
+    command = ["extract", *settings(server.url, "run"), *sets(extract__pairs=200)]
+    assert "extract is incomplete" in autorule(*command).err
+    is_down = False
+    assert "incomplete" not in autorule(*command).err
+
+    assert sum(step_of(body) == "extract" for body in server.requests) == 2  # One for each side.
+    pairs, candidates = (Path(f"run/extract/{name}.jsonl") for name in ("pairs", "candidates"))
+    assert [row["pair"] for row in read_jsonl(candidates)] == [
+        row["pair"] for row in read_jsonl(pairs)
+    ]
 
 
 def test_a_mended_stage_reopens_what_was_built_on_it(autorule, flaky):

@@ -118,7 +118,8 @@ class Teacher:
                 self.key(request),
                 request.messages,
                 sampling,
-                lambda answer: request.about | read(request, _whole(answer)),
+                lambda answer: read(request, _whole(answer)),
+                request.about,
             )
 
         # A greedy model in this process would only repeat an answer that could not be read.

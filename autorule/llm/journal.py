@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,11 @@ class Call:
     messages: Sequence[Message]
     sampling: Sampling
     read: Callable[[Generation], Row] = whole
+    about: Row = field(default_factory=dict)  # Saved too. Equal questions differ only in this.
+
+    @property
+    def question(self) -> tuple[Sampling, str]:
+        return self.sampling, digest(self.messages)
 
 
 class Journal:
@@ -50,6 +55,16 @@ class Journal:
         """For each call, its row or the reason why it has none."""
         rows = {row["key"]: row for row in recover_jsonl(file)}
         errors: dict[str, str] = {}
+
+        def save(call: Call, row: Row) -> None:
+            rows[call.key] = {**row, **call.about, "key": call.key}
+            append_jsonl(file, rows[call.key])
+
+        # An outage can come between two calls with one question. Its answer is paid for.
+        known = {call.question: rows[call.key] for call in calls if call.key in rows}
+        for call in calls:
+            if call.key not in rows and call.question in known:
+                save(call, known[call.question])
         for attempt in range(tries):
             answered = False
             for call, answer in self._answers(
@@ -59,11 +74,9 @@ class Journal:
                 try:
                     if answer.error:
                         raise UnreadableError(answer.error)
-                    rows[call.key] = {**call.read(answer), "key": call.key}
+                    save(call, call.about | call.read(answer))
                 except UnreadableError as error:
                     errors[call.key] = str(error)
-                else:
-                    append_jsonl(file, rows[call.key])
             if not answered:  # The client has already retried each call.
                 break
         found = [rows.get(call.key) or errors[call.key] for call in calls]
