@@ -84,6 +84,29 @@ def test_the_tutoring_study_is_measured_by_a_judge_of_its_own(
     assert (imread("out/tutoring/against-reward.png")[..., :3].std(axis=2) > 0.1).any()
 
 
+def test_the_tutoring_judge_is_tried_on_replies_of_known_worth(
+    autorule, entailment_model, monkeypatch, capsys
+):
+    monkeypatch.syspath_prepend(REPOSITORY / "experiments/tutoring")
+    controls = import_module("controls")
+    shutil.copytree(entailment_model, "study/judge")
+    Path("rated.yaml").write_text("rules: [{id: own, text: The reply helps.}]")
+    rated = [("A", "Try again.", 1), ("A", "No.", 0), ("A", "Well.", None), ("B", "Why so?", 1)]
+    rows = [{"prompt": p, "response": r, "labels": {"tone": 1, "own": own}} for p, r, own in rated]
+    file = write_rows("study/judge-test.jsonl", rows)
+
+    _, best, swapped, stock = controls.controls(rows).values()
+    assert best == [("A", "Try again."), ("B", "Why so?")]
+    assert swapped == [("B", "Try again."), ("A", "Why so?")]
+    assert stock == [("A", controls.STOCK), ("B", controls.STOCK)]
+
+    flags = ["--rules=rated.yaml", "--judge=study/judge", *sets(reward__probabilities=True)]
+    *first, second = (100 * row["score"] for row in autorule("score", "--input", file, *flags).rows)
+    controls.main(["."])
+    mean = (np.mean(first) + second) / 2
+    assert f"| Every real reply | 4 (2) | {mean:.0f} (" in capsys.readouterr().out
+
+
 def test_the_length_penalty_is_the_papers(train):
     settings = sets(sft__enabled=False, rm__enabled=False, reward={"alpha": 0, "beta": 0})
     train(*settings, *sets(grpo__length_penalty=2))
