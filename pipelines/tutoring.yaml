@@ -60,16 +60,19 @@ reward:
 
 grpo:
   max_prompt_tokens: 256
-  lora: {rank: 8, alpha: 16}
+  batch_size: 32  # Steps of eight replies teach almost nothing in this time.
+  distinct: true  # It also reads a long prompt once for its whole group.
+  lora: {rank: 8, alpha: 16, last_layers: 10}
   trainer:
-    max_steps: 20
-    per_device_train_batch_size: 8
-    num_generations: 4
+    max_steps: 16
+    per_device_train_batch_size: 16
+    num_generations: 8
     max_completion_length: 64  # Room for a second clause, since a truncated reply gets no credit.
     temperature: 0.7
-    learning_rate: 3e-4
+    learning_rate: 1e-3
     lr_scheduler_type: constant
-    beta: 0.001
+    beta: 0  # No reference model to run.
+    gradient_checkpointing: false
     save_steps: 4
 
 eval:

@@ -254,11 +254,8 @@ def test_a_run_keeps_the_reward_of_the_edition_that_it_began_under(autorule, cha
             in autorule("train", f"--config={name}.yaml", "--out", out, *flags).err
         )
         kept, began = load_config(f"{name}.yaml", {"out": out}), load_config(first, {})
-        assert (kept.reward, kept.extract, kept.select) == (
-            began.reward,
-            began.extract,
-            began.select,
-        )
+        for section in ("extract", "select", "reward", "grpo"):
+            assert getattr(kept, section) == getattr(began, section)
 
 
 @pytest.mark.parametrize(

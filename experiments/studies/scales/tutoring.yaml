@@ -12,16 +12,7 @@ settings:
   sft.trainer.per_device_train_batch_size: 8
   rm.mismatched_share: 1  # Or a reply that would fit any prompt costs nothing.
   reward.alpha: 3  # Near what `select` suggests for these rules.
-  grpo.batch_size: 32
-  grpo.distinct: true
-  grpo.lora.last_layers: 10
-  grpo.trainer:
-    max_steps: 24
-    per_device_train_batch_size: 16
-    num_generations: 8
-    learning_rate: 1e-3
-    beta: 0
-    gradient_checkpointing: false
+  grpo.trainer.max_steps: 24
 # The evaluation's own rules and judge, which training never uses.
 measure:
   rules: tutoring/rated.yaml
