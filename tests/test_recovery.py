@@ -15,12 +15,11 @@ import httpx
 import pytest
 import tiny
 import uvicorn
-from conftest import RULES_ALONE, assistant, read_json, sets, write_rows
+from conftest import RULES_ALONE, assistant, read_json, read_rows, sets, write_rows
 from servers import Http, chat_judge, chat_reply, last_message, reasoning_teacher, step_of
 
 from autorule import Reward
 from autorule.cli import main
-from autorule.core.files import read_jsonl
 from autorule.integrations.batcher import Batcher
 from autorule.integrations.server import build_app
 
@@ -128,10 +127,8 @@ def test_a_pair_lost_to_an_outage_shares_the_answer_to_an_equal_question(autorul
     assert "incomplete" not in autorule(*command).err
 
     assert sum(step_of(body) == "extract" for body in server.requests) == 2  # One for each side.
-    pairs, candidates = (Path(f"run/extract/{name}.jsonl") for name in ("pairs", "candidates"))
-    assert [row["pair"] for row in read_jsonl(candidates)] == [
-        row["pair"] for row in read_jsonl(pairs)
-    ]
+    pairs, candidates = (read_rows(f"run/extract/{name}.jsonl") for name in ("pairs", "candidates"))
+    assert [row["pair"] for row in candidates] == [row["pair"] for row in pairs]
 
 
 def test_a_mended_stage_reopens_what_was_built_on_it(autorule, flaky):

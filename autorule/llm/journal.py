@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +38,9 @@ class Call:
     read: Callable[[Generation], Row] = whole
     about: Row = field(default_factory=dict)  # Saved too. Equal questions differ only in this.
 
-    @property
-    def question(self) -> tuple[Sampling, str]:
-        return self.sampling, digest(self.messages)
+    @cached_property
+    def question(self) -> str:
+        return digest([self.sampling.key, self.messages])
 
 
 class Journal:
@@ -95,7 +95,7 @@ class Journal:
         """Equal questions are asked once."""
         alike: dict[Sampling, dict[str, list[Call]]] = defaultdict(lambda: defaultdict(list))
         for call in {call.key: call for call in calls}.values():
-            alike[call.sampling][digest(call.messages)].append(call)
+            alike[call.sampling][call.question].append(call)
         for sampling, by_question in alike.items():
             groups = list(by_question.values())
             questions = [group[0].messages for group in groups]
