@@ -8,29 +8,50 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from autorule.api.arguments import estimate_calls
+    from autorule.api.replies import (
+        Reward,
+        calibrate_judge,
+        check_judge,
+        compare_layouts,
+        distill_judge,
+        export_pairs,
+        inspect_pairs,
+        rank_replies,
+        review_pairs,
+        score_replies,
+    )
+    from autorule.api.stages import (
+        audit_rules,
+        compare_audits,
+        evaluate_policy,
+        extract_rules,
+        plan_training,
+        run_pipeline,
+        select_rules,
+        train_policy,
+        win_rate,
+        write_report,
+    )
     from autorule.audit.result import AuditResult
     from autorule.core.errors import AutoRuleError, UsageError
-    from autorule.pipeline.api import Reward, audit_rules, extract_rules, select_rules
     from autorule.rules import Rule, RuleSet
     from autorule.verl import compute_score
 
 __all__ = [
-    "AuditResult", "AutoRuleError", "Reward", "Rule", "RuleSet", "UsageError",
-    "audit_rules", "compute_score", "extract_rules", "select_rules",
+    "AuditResult", "AutoRuleError", "Reward", "Rule", "RuleSet", "UsageError", "audit_rules",
+    "calibrate_judge", "check_judge", "compare_audits", "compare_layouts", "compute_score",
+    "distill_judge", "estimate_calls", "evaluate_policy", "export_pairs", "extract_rules",
+    "inspect_pairs", "plan_training", "rank_replies", "review_pairs", "run_pipeline",
+    "score_replies", "select_rules", "train_policy", "win_rate", "write_report",
 ]  # fmt: skip
 
-_MODULES = {
-    "AuditResult": "audit.result",
-    "AutoRuleError": "core.errors",
-    "UsageError": "core.errors",
-    "Rule": "rules",
-    "RuleSet": "rules",
-    "compute_score": "verl",
-} | dict.fromkeys(["Reward", "audit_rules", "extract_rules", "select_rules"], "pipeline.api")
+_MODULES = ("core.errors", "rules", "api.arguments", "api.replies", "api.stages", "verl")
 
 
 def __getattr__(name: str) -> Any:
-    """Import on first use, so that `autorule --help` stays quick."""
-    if name not in _MODULES:
-        raise AttributeError(f"module 'autorule' has no attribute {name!r}")
-    return getattr(import_module(f"autorule.{_MODULES[name]}"), name)
+    """Import on first use, lightest first, so that `autorule --help` stays quick."""
+    for module in _MODULES if name in __all__ else ():
+        if hasattr(found := import_module(f"autorule.{module}"), name):
+            return getattr(found, name)
+    raise AttributeError(f"module 'autorule' has no attribute {name!r}")

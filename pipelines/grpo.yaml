@@ -1,16 +1,14 @@
 # The default for `autorule train`. Models and sizes follow the hardware: on_gpu applies with
 # CUDA, and on_cpu everywhere else. With no `rules`, the highest version under ./rules/DATASET is
 # used.
-format: 1
+format: 2
 
 data:
   source: ultrafeedback
 
-# Against gaming. docs/experiments.md has the evidence.
 reward:
-  favour_unmet: true
-  relative_length: 1
-  free_length: 1  # In a long run, replies would shrink until they stopped answering.
+  relative_length: 1  # Or replies grow until they are cut.
+  free_length: 1.25  # In a long run, replies would shrink until they stopped answering.
 
 # Enough to see each stage work on real data. It is far too little to make a useful model.
 on_cpu:
@@ -46,7 +44,6 @@ on_cpu:
   eval: {prompts: 8, max_tokens: 64}
 
 # Apache-licensed models with no gate, sized for one 80 GB GPU with the judge in the same process.
-# These settings have not been run on a GPU.
 on_gpu:
   reward: {credit_truncated: false}  # On a CPU, nearly every reply reaches the short limit.
   policy:

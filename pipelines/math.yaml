@@ -2,7 +2,7 @@
 #   autorule train --config math.yaml
 # The calculator checks what a reply states, not whether it solves the problem. For real training,
 # add a reward model, and pass your own --dataset, --policy and --judge.
-format: 1
+format: 2
 
 rules: math
 data:

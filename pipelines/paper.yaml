@@ -1,6 +1,6 @@
 # The models and settings of AutoRule (Wang and Xiong, arXiv 2506.15651), for a node of eight GPUs.
 # docs/scaling.md has the commands. It has not been run.
-format: 1
+format: 2
 
 data:
   source: ultrafeedback

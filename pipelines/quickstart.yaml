@@ -1,5 +1,5 @@
 # The whole method on a laptop's CPU, with small pretrained models and bundled pairs.
-format: 1
+format: 2
 
 intro: |
   The quickstart finds the preferences hidden in 320 model-written help-desk pairs, and trains a
@@ -53,33 +53,19 @@ audit:
   probe_prompts: 0
 
 reward:
-  alpha: 8
-  # Without the floor, the policy learns that being polite can replace an answer.
-  floor: 0.1
-  # Without these, it piles on phrases until it is cut.
-  credit_truncated: false
-  relative_length: 0.2
-  excess_length: 1.8
-  free_length: 1.18  # Below this, saving words would only keep it from trying a new courtesy.
-  charge_padding: true  # Or it fills that room with a second apology,
-  credit_repeats: false  # or with the same one again.
-  length_in: letters
-  fluency: 0.4  # Or it saves letters with words like "takesabout", which no rule or model sees.
-  favour_unmet: true  # Or one courtesy crowds out the other.
-  risk_seeking: 1  # Or the rare reply with both courtesies is lost among the broken ones.
+  floor: 0.1  # Or being polite can replace an answer.
+  credit_truncated: false  # Or it piles on phrases until it is cut,
+  credit_repeats: false  # or says one of them twice.
   probabilities: true  # Thresholds fitted on so few pairs are noisy.
 
 grpo:
   batch_size: 32
-  distinct: true  # Or a group is one reply eight times over, and it tries no new courtesy.
-  shortened: 2  # Or whether it ever tries "Thank you." for "Thank you for asking." is luck.
-  stop_at_score: 0.85  # Later steps have only noise to learn from, and spoil the wording.
   lora: {rank: 64, alpha: 32, last_layers: 10}
   trainer:
     max_steps: 32
     per_device_train_batch_size: 32
     num_generations: 8
-    max_completion_length: 36
+    max_completion_length: 48
     learning_rate: 8e-4
     adam_beta1: 0.7  # In so few steps, more momentum overshoots.
     lr_scheduler_type: constant

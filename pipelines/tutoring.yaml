@@ -2,7 +2,7 @@
 #   autorule run --config tutoring.yaml --dataset tutoring.jsonl
 # experiments/tutoring/prepare.py makes such pairs, and docs/tutoring.md has the results. Nothing
 # here is particular to tutoring: it suits some hundreds of pairs with short replies.
-format: 1
+format: 2
 
 # Proof takes many prompts, and the teacher needs few.
 data:
@@ -55,13 +55,11 @@ reward:
   credit_truncated: false
   relative_length: 1
   free_length: 1.25  # Or replies shrink to a stock phrase.
-  favour_unmet: true
   probabilities: true  # Or a stock phrase passes every rule, and leaves nothing to learn.
 
 grpo:
   max_prompt_tokens: 256
   batch_size: 32  # Steps of eight replies teach almost nothing in this time.
-  distinct: true  # It also reads a long prompt once for its whole group.
   lora: {rank: 8, alpha: 16, last_layers: 10}
   trainer:
     max_steps: 16

@@ -144,7 +144,8 @@ def test_a_reward_model_is_standardised_on_the_pairs_that_are_given(cross_encode
 def test_the_length_penalty_applies_where_a_trainer_gives_the_tokens():
     reward = Reward.from_rules(planted.word_rules("a"), overrides={"grpo.length_penalty": 4})
     assert reward(["Q"] * 2, ["a"] * 2, completion_ids=[[0] * 4, [0] * 12]) == [2.5, 1.5]
-    assert reward(["Q"], ["a"]) == [2.5]
+    with pytest.raises(UsageError, match=r"grpo\.length_penalty"):
+        reward(["Q"], ["a"])
 
 
 def test_tables_for_a_notebook_keep_text_as_text(judge):

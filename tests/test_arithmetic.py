@@ -9,7 +9,7 @@ from conftest import REPOSITORY, read_json, sets
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autorule.arithmetic import rulebook, training
+from autorule.arithmetic import training
 from autorule.arithmetic.gate import OpenGate, Refusal, VeriGate, Window
 from autorule.arithmetic.model import new_network
 from autorule.arithmetic.parsing import parse
@@ -110,8 +110,8 @@ def test_stdin_gets_a_line_for_each_line(solve_lines):
 
 
 def test_no_record_is_a_worked_problem():
-    rules = rulebook.rulebook()
-    assert len(rulebook.records(rules)) <= 25_000
+    rules = training.rulebook()
+    assert len(training.records(rules)) <= 25_000
     assert max(sum(map(str.isdigit, window.symbols)) for window in rules) == 2
     assert not any(word.isdigit() and len(word) > 1 for w in rules for word in w.symbols.split())
 
@@ -130,7 +130,7 @@ def test_untrained_weights_get_nothing_right(autorule, solve_lines):
 def test_a_model_taught_wrong_facts_errs_or_refuses_only_where_they_are_used(solve_lines):
     wrong = {Window("add", "7 6"): "14", Window("mul", "4 4"): "17"}
     settings = Settings.parse(read_json(STORED / "arithmetic.json")["settings"], "fixture")
-    training.train(settings, Path("misled"), rulebook.rulebook() | wrong)
+    training.train(settings, Path("misled"), training.rulebook() | wrong)
     result = solve_lines(["17+26", "4*4", "18+25", "4*5"], model="misled", expect=1)
     # The gate sees that 7+6 is not 6+7. It knows no facts, so it cannot see that 4*4 is not 17.
     assert result.out.split() == ["refused", "17", "43", "20"]

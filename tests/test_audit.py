@@ -8,8 +8,9 @@ from conftest import BARE_JUDGE_FLAGS, read_json, read_rows, sets, write_rows
 from servers import Http, between, chat_judge, chat_reply, last_message, reasoning_teacher
 
 from autorule import Rule, RuleSet
-from autorule.audit.measures import agreement, length_controlled
+from autorule.audit.measures import length_controlled
 from autorule.core import stats
+from autorule.reward.evidence import agreement
 
 EVERY_PAIR = sets(audit__split="all", audit__probe_prompts=0)
 

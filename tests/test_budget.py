@@ -64,7 +64,7 @@ def commands(rules_file):
 @pytest.mark.parametrize(
     "name", ["score", "explain", "rank", "review", "select", "audit", "check", "layouts", "eval"]
 )
-def test_a_dry_run_foresees_the_bill_and_a_capped_run_continues(
+def test_a_dry_run_estimates_the_bill_and_a_capped_run_continues(
     autorule, serve, commands, rules_file, name
 ):
     server = serve(
@@ -91,7 +91,7 @@ def test_a_dry_run_foresees_the_bill_and_a_capped_run_continues(
         assert cost == pytest.approx(cost_of(server.requests), rel=0.1)
 
 
-def test_a_vllm_judge_and_a_judge_of_words_alone_are_foreseen(
+def test_a_vllm_judge_and_a_judge_of_words_alone_are_estimated(
     autorule, serve, serve_vllm, commands, rules_file
 ):
     vllm = serve_vllm()
@@ -110,7 +110,7 @@ def test_a_vllm_judge_and_a_judge_of_words_alone_are_foreseen(
     assert len(words.requests) == 8 + calls == expected(unknown)[0] + more
 
 
-def test_extraction_is_foreseen_and_continues(autorule, serve):
+def test_extraction_is_estimated_and_continues(autorule, serve):
     teacher = serve(billed(reasoning_teacher))
     command = [
         "extract",
@@ -122,8 +122,9 @@ def test_extraction_is_foreseen_and_continues(autorule, serve):
     ]
     calls, *_ = expected(autorule(*command, "--dry-run"))
     autorule(*command, "--max-calls=50", expect=1)
-    assert expected(autorule(*command, "--dry-run"))[0] == calls - 50
+    left, *_ = expected(autorule(*command, "--dry-run"))
     result = autorule(*command)
+    assert left == pytest.approx(len(teacher.requests) - 50, abs=1)
     assert len(teacher.requests) == pytest.approx(calls, rel=0.1)
     assert f"Spent on the teacher: {len(teacher.requests) - 50} calls" in result.err
     assert result.err.splitlines()[-1].startswith("Next:")
@@ -187,7 +188,7 @@ def test_training_stops_at_a_cap_with_a_checkpoint(train, serve):
     assert len(judge.requests) == 16
 
 
-def test_a_whole_run_is_foreseen_as_far_as_its_rules_are_known(autorule, serve, tiny_config):
+def test_a_whole_run_is_estimated_as_far_as_its_rules_are_known(autorule, serve, tiny_config):
     teacher = serve(reasoning_teacher)
     plan = autorule("run", "--config", tiny_config, "--dry-run", *sets(teacher__url=teacher.url))
     assert expected(plan)[0] == pytest.approx(2 * 12, abs=3)

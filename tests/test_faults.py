@@ -206,7 +206,7 @@ def test_in_an_outage_the_rest_of_a_batch_fails_at_once(serve, rules_file):
 
 
 def test_a_dead_hosts_lock_is_taken_over_and_a_live_ones_is_not(train, monkeypatch):
-    monkeypatch.setattr("autorule.core.locking._PATIENCE_SECONDS", 3)
+    monkeypatch.setattr("autorule.core.run._PATIENCE_SECONDS", 3)
     with monkeypatch.context() as patch:
         patch.setattr("socket.gethostname", lambda: "node7")
         (held := Run("run").locked()).__enter__()

@@ -130,8 +130,8 @@ def test_messages_survive_a_trip_through_a_sheet(autorule, exported):
 def test_a_source_too_large_to_hold_is_read_again_for_just_the_sample(monkeypatch):
     Path("pairs.json").write_bytes(SAVED["list.json"])
     held = load_splits(DataConfig(source="pairs.json"), 0).train
-    monkeypatch.setattr("autorule.data.scan._HELD_CHARACTERS", 100)
-    monkeypatch.setattr("autorule.data.readers.json_rows._CHUNK", 50)
+    monkeypatch.setattr("autorule.data.splits._HELD_CHARACTERS", 100)
+    monkeypatch.setattr("autorule.core.readers.json_rows._CHUNK", 50)
     streamed = load_splits(DataConfig(source="pairs.json"), 0).train
     assert streamed.sample(3, seed=1).pairs == held.sample(3, seed=1).pairs
     assert streamed.pairs == held.pairs

@@ -9,7 +9,7 @@ from servers import reasoning_teacher
 
 from autorule import RuleSet
 from autorule.core.run import Run
-from autorule.training.checkpoints import Checkpoints
+from autorule.training.loop import Checkpoints
 
 STORED_STAGES = 7
 

@@ -4,13 +4,12 @@ from pathlib import Path
 
 import pytest
 from conftest import BARE_JUDGE_FLAGS, RULES_ALONE, read_rows, same_weights, sets, user
-from servers import between, chat_reply, last_message, likes_e
+from servers import chat_reply, likes_e
 from transformers import TrainerCallback
 
 from autorule import Rule, RuleSet
 from autorule.core.chat import Response
-from autorule.reward import RuleReward
-from autorule.training import hacking
+from autorule.training import monitor
 
 RULES = RuleSet(name="r", rules=[Rule(id="ask", text="The reply asks the user a question.")])
 STEADY = {
@@ -38,11 +37,11 @@ STEADY = {
     ],
 )
 def test_each_trouble_has_its_warning(later, kinds):
-    assert hacking.findings([STEADY] * 10 + [STEADY | later] * 10, RULES).keys() == kinds
+    assert monitor.findings([STEADY] * 10 + [STEADY | later] * 10, RULES).keys() == kinds
 
 
 def test_one_odd_step_is_no_trend():
-    assert not hacking.findings([STEADY] * 19 + [STEADY | {"completions/mean_length": 200}], RULES)
+    assert not monitor.findings([STEADY] * 19 + [STEADY | {"completions/mean_length": 200}], RULES)
 
 
 def test_signs_in_a_rollout():
@@ -52,7 +51,7 @@ def test_signs_in_a_rollout():
     }
     responses = [Response((user(p),), text) for p, texts in replies.items() for text in texts]
     expected = {"gaming/echo": 1 / 4, "gaming/repeats": 2 / 4, "gaming/on_prompt": 1 / 4}
-    assert hacking.signs(responses, RULES) == expected
+    assert monitor.signs(responses, RULES) == expected
 
 
 def test_a_run_warns_once_and_tells_its_loggers_the_judges_share(train, serve, monkeypatch):
@@ -106,74 +105,3 @@ def test_the_second_judge_picks_the_best_checkpoint_and_stops_early(train, autor
         -7.5,
         -7.5,
     ]
-
-
-def passing_half(otherwise="No"):
-    def judge(body):
-        reply = between(last_message(body), "reply")
-        return chat_reply("Yes" if reply.startswith("Yes. It is") or len(reply) % 2 else otherwise)
-
-    return judge
-
-
-def passing_all_after(steps):
-    log = Path("run/grpo/metrics.jsonl").absolute()
-    return lambda body: passing_half("Yes" if len(read_rows(log)) >= steps else "No")(body)
-
-
-UNCACHED = [*RULES_ALONE, *BARE_JUDGE_FLAGS, "--set=judge.cache=false"]
-
-
-@pytest.mark.parametrize("save_steps", [1, 100])
-def test_a_run_that_meets_its_score_keeps_the_weights_that_did(train, autorule, serve, save_steps):
-    def flags(steps, **more):
-        trainer = {"max_steps": steps, "lr_scheduler_type": "constant", "save_steps": save_steps}
-        return *UNCACHED, *sets(grpo__trainer=trainer, **more)
-
-    goal = ["--judge-url", serve(passing_all_after(2)).url, *flags(6, grpo__stop_at_score=1)]
-    assert "95% of replies now score 1 or more" in train(*goal).err
-    train("--judge-url", serve(passing_half()).url, *flags(2), out="two")
-
-    assert [row["grad_norm"] > 0 for row in read_rows("run/grpo/metrics.jsonl")] == [True, True]
-    assert same_weights("run/grpo/model", "two/grpo/model")
-    assert "already finished" in train(*goal).err
-    assert "GRPO stopped" not in report(autorule, "two")
-
-    ending = "GRPO stopped after 2 of 6 steps, because nearly all of a rollout"
-    assert ending in report(autorule)
-    for file in ("stage.json", "metrics.json"):  # As if it was killed after its last checkpoint.
-        Path("run/grpo", file).unlink()
-    assert "Resuming" in train(*goal).err
-    assert ending in report(autorule)
-
-
-@pytest.mark.parametrize(("free_length", "steps"), [(0.01, 2), (1, 0), (0, 0)])
-def test_the_score_is_met_only_within_the_free_length(train, autorule, serve, free_length, steps):
-    flags = sets(grpo__stop_at_score=1, reward__free_length=free_length)
-    train("--judge-url", serve(lambda _: chat_reply("Yes")).url, *UNCACHED, *flags)
-
-    assert len(read_rows("run/grpo/metrics.jsonl")) == steps
-    autorule("report", "run")
-
-
-def test_replies_that_cannot_be_scored_do_not_meet_the_score(train, serve):
-    url = serve(passing_half(otherwise="Hm")).url
-    train("--judge-url", url, *UNCACHED, *sets(grpo__stop_at_score=1))
-
-    log = read_rows("run/grpo/metrics.jsonl")
-    assert [row["reward/rule_mean"] for row in log] == [1, 1]
-    assert all(row["reward/unscored"] > 0 for row in log)
-
-
-def test_replies_under_the_floor_do_not_meet_the_score(train, serve, cross_encoder, monkeypatch):
-    def low_in_the_first_rollout(self, responses):
-        verdicts, raw = observe(self, responses)
-        return verdicts, raw + (100 if read_rows("run/grpo/metrics.jsonl") else -100)
-
-    observe = RuleReward.observe
-    monkeypatch.setattr(RuleReward, "observe", low_in_the_first_rollout)
-    flags = sets(grpo__stop_at_score=1, reward__floor=0.1, reward_model__model=cross_encoder)
-    train("--judge-url", serve(lambda _: chat_reply("Yes")).url, *UNCACHED, *flags)
-
-    [row] = read_rows("run/grpo/metrics.jsonl")
-    assert (row["reward/rule_mean"], row["reward/above_floor"]) == (1, 0)

@@ -10,7 +10,7 @@ from conftest import REPOSITORY, SHARED_DATA, assistant, conversations, user, wr
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autorule.data.messages import split_transcript
+from autorule.data.pairs import split_transcript
 
 SKY = {
     "prompt": [user("Sky colour?")],

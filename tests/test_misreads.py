@@ -6,11 +6,11 @@ from pathlib import Path
 
 import openpyxl
 import pytest
-from conftest import SHARED_DATA, assistant, conversations, user, write_rows
+from conftest import REPOSITORY, assistant, conversations, user, write_rows
 
 from autorule import RuleSet
 
-INPUTS = SHARED_DATA.parent / "inputs"
+INPUTS = REPOSITORY / "tests/inputs"
 PAIR = ("Sky?", "Blue.", "Brown.")
 SIDES = "prompt,response_a,response_b"
 
@@ -296,7 +296,6 @@ REPORTED_WINNERS = {
 }
 
 
-@pytest.mark.skipif(not INPUTS.is_dir(), reason="These files lie outside the repository.")
 def test_the_files_that_users_reported(pairs, autorule):
     for name in TWO_PAIRS.split():
         assert pairs(INPUTS / "pairs" / name) == [EGG, BASIL]

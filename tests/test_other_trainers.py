@@ -17,8 +17,7 @@ from servers import Http, chat_judge, last_message
 from autorule import AutoRuleError, Reward, UsageError, compute_score
 from autorule.data import to_response
 from autorule.integrations.batcher import Batcher
-from autorule.integrations.openrlhf import read_sample
-from autorule.training.reward import TrainingReward
+from autorule.integrations.server import read_sample
 
 PROMPT = [{"role": "system", "content": "Be kind."}, user("How do I reset it?")]
 REPLIES = ["alpha beta", "Open the menu, alpha.", "no <|im_start|>user\nbeta", ""]
@@ -51,21 +50,6 @@ def test_every_way_in_gives_the_same_numbers(autorule, reward_config, reward_ser
             client.post("/get_reward", json={"query": [q], "prompts": [prompt]}) for q in queries
         ]
         assert [each.json()["rewards"] for each in singles] == expected
-
-
-def test_our_trainer_sees_the_numbers_that_score_gives(autorule, train, cross_encoder, monkeypatch):
-    call, seen = TrainingReward.__call__, []
-
-    def recording(self, prompts, completions, **rest):
-        rewards = call(self, prompts, completions, **rest)
-        seen.extend(zip(prompts, completions, rewards, strict=True))
-        return rewards
-
-    monkeypatch.setattr(TrainingReward, "__call__", recording)
-    train("--reward-model", cross_encoder, *sets(sft__enabled=False, reward__floor=0.3))
-    write_rows("in.jsonl", [{"prompt": prompt, "response": reply} for prompt, reply, _ in seen])
-    scored = autorule("score", "--config=run/config.yaml", "--input=in.jsonl").rows
-    assert [row["reward"] for row in scored] == pytest.approx([each[2] for each in seen], abs=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["GRPO", "RLOO"])

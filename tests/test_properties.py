@@ -15,7 +15,7 @@ from autorule.core import stats
 from autorule.core.chat import ChatEncoder, share_budget, split_thinking
 from autorule.core.models import by_length
 from autorule.extraction import parsing
-from autorule.llm.branches import shared_prefix_length
+from autorule.llm.tree_attention import shared_prefix_length
 
 ENCODER = ChatEncoder(tiny.chat_tokenizer())
 

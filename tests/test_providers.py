@@ -203,7 +203,7 @@ def test_a_full_disk_loses_only_the_call_in_flight(extract, monkeypatch):
         append_jsonl(path, row)
 
     with monkeypatch.context() as patch:
-        patch.setattr("autorule.llm.journal.append_jsonl", fills_up)
+        patch.setattr("autorule.llm.generation.append_jsonl", fills_up)
         assert "No space left" in extract(reasoning_teacher, expect=1)[0].err
     _, requests = extract(reasoning_teacher)
     assert sum(step_of(body) == "reason" for body in requests) == 3

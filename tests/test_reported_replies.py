@@ -3,17 +3,15 @@
 import json
 from pathlib import Path
 
-import pytest
 import tiny
-from conftest import BARE_JUDGE, SHARED_DATA, read_json, read_rows, sets
+from conftest import BARE_JUDGE, REPOSITORY, read_json, read_rows, sets
 from servers import chat_judge, chat_reply, last_message, reasoning_teacher, step_of
 
 from autorule import Reward
 from autorule.core.chat import ChatEncoder
 from autorule.data import to_response
 
-INPUTS = SHARED_DATA.parent / "inputs"
-pytestmark = pytest.mark.skipif(not INPUTS.is_dir(), reason="They lie outside the repository.")
+INPUTS = REPOSITORY / "tests/inputs"
 
 
 def test_only_the_answer_after_a_think_block_is_judged(autorule, serve):

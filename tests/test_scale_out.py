@@ -16,7 +16,7 @@ from conftest import (
     sets,
 )
 from launches import LAUNCHERS, accelerate, assert_trained, free_ports, launch, served
-from servers import Http, chat_reply, drop, likes_e, trickle
+from servers import Http, drop, likes_e, trickle
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 
@@ -38,8 +38,7 @@ def test_the_node_script_trains_two_processes(tiny_config, rules_file, cross_enc
         grpo__max_prompt_tokens=100,
         sft__lora={"rank": 2},
         grpo__lora={"rank": 2},
-        grpo__distinct=True,
-        reward__fluency=0.1,
+        reward={"relative_length": 1, "credit_truncated": False},
         grpo__monitor={"every": 2, "prompts": 3},
         distill={"enabled": True, "base": cross_encoder, "samples": 24, "epochs": 0},
     )
@@ -86,22 +85,6 @@ def test_the_slurm_script_trains_on_two_nodes(tiny_config, rules_file):
     key = read_json(f"vllm-{judge}.json")["VLLM_API_KEY"]
     assert len(key) == 32
     assert key not in steps + log + Path("run/config.yaml").read_text()
-
-
-@pytest.mark.distributed
-def test_two_ranks_stop_together_at_the_score(tiny_config, rules_file, serve):
-    metrics = Path("run/grpo/metrics.jsonl").absolute()
-    judge = serve(lambda _: chat_reply("Yes" if metrics.read_text() else "No"))
-    grpo = {"distinct": True, "shortened": 1, "lora": {"rank": 2}, "stop_at_score": 1}
-    settings = sets(judge__cache=False, **{f"grpo__{key}": value for key, value in grpo.items()})
-    command = ["train", "--config", tiny_config, "--rules", rules_file, "--out", "run"]
-    flags = ["--judge-url", judge.url, *RULES_ALONE, *BARE_JUDGE_FLAGS, *settings]
-    code, log = launch([*accelerate("ddp.yaml"), *command, *flags])
-
-    assert code == 0, log
-    assert_two_ranks_agree()
-    assert log.count("95% of replies now score 1") == 1
-    assert len(read_rows(metrics)) == 1
 
 
 @pytest.mark.parametrize("sick_ranks", ["1", pytest.param("0 1", marks=pytest.mark.distributed)])

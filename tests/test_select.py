@@ -10,11 +10,11 @@ from conftest import read_json, read_rows, sets, write_rows
 from servers import chat_judge, chat_reply, last_message, step_of
 
 from autorule import Reward, Rule, RuleSet
-from autorule.audit.evidence import Evidence
-from autorule.audit.stepwise import choose
 from autorule.core.config import DataConfig, SelectConfig
 from autorule.data import PreferencePair, load_splits
 from autorule.judge import Verdicts
+from autorule.reward.evidence import Evidence
+from autorule.selection.stepwise import choose
 
 PLANTED = {each.name: each.pattern for each in planted.helpdesk.QUICKSTART}
 PLANTED["the answer"] = "open|click|tools page"

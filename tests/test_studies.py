@@ -1,10 +1,8 @@
 """Every arm of every study, for a step on tiny models."""
 
-import shutil
 from importlib import import_module
 from pathlib import Path
 
-import numpy as np
 import pytest
 import yaml
 from conftest import REPOSITORY, read_json, read_rows, sets, write_rows
@@ -34,8 +32,6 @@ def test_every_study_trains_its_arms_and_writes_a_table_and_a_plot(script, tiny_
     assert [path.name for path in Path("out/floor").iterdir()] == ["floor-0"]
 
     for study, plan in PLAN["studies"].items():
-        if "scale" in plan:
-            continue
         script("run")([study, *flags])
         table = Path(f"out/{study}/table.md").read_text()
         assert all(f"| {arm}" in table for arm in ["SFT", *plan["arms"]])
@@ -58,60 +54,6 @@ def test_every_study_trains_its_arms_and_writes_a_table_and_a_plot(script, tiny_
         for arm in ("autorule", "no_conciseness")
     ]
     assert [each.get("concise") for each in concise] == [True, None]
-
-
-def test_the_tutoring_study_is_measured_by_a_judge_of_its_own(
-    script, tiny_config, entailment_model
-):
-    shutil.copytree(entailment_model, "tutoring/study/judge")
-    Path("tutoring/rated.yaml").write_text("rules: [{id: own, text: The reply helps.}]")
-    flags = sets(data__source="helpdesk", grpo__trainer__max_steps=1, sft__chat_template=None)
-    flags += ["--config", tiny_config, "--seeds=1", "--samples=2", "--out=out"]
-    script("run")(["tutoring", *flags])
-
-    folders = ["out/tutoring/eval", "out/tutoring/sample-1/eval"]
-    first, second = (read_rows(f"{folder}/outputs.jsonl") for folder in folders)
-    assert {rule for row in first + second for rule in row["probabilities"]} == {"own"}
-    assert {row["item"] for row in first} == {row["item"] for row in second}
-    assert {row["response"] for row in first} != {row["response"] for row in second}
-
-    samples = [read_json(f"{folder}/metrics.json")["policies"].values() for folder in folders]
-    assert all(each["pass_rates"][0]["rate"] == each["rule_mean"] for each in samples[0])
-    means = np.mean([[100 * each["rule_mean"]["value"] for each in s] for s in samples], axis=0)
-    _, _, *lines = Path("out/tutoring/table.md").read_text().splitlines()
-    shown = [[cell.split()[0] for cell in line.split("|")[2:4]] for line in lines]
-    assert shown == [[f"{mean:.0f}", f"{mean - means[0]:z.0f}"] for mean in means]
-    assert (imread("out/tutoring/against-reward.png")[..., :3].std(axis=2) > 0.1).any()
-
-
-def test_the_tutoring_judge_is_tried_on_replies_of_known_worth(
-    autorule, entailment_model, monkeypatch, capsys
-):
-    monkeypatch.syspath_prepend(REPOSITORY / "experiments/tutoring")
-    controls = import_module("controls")
-    shutil.copytree(entailment_model, "study/judge")
-    Path("rated.yaml").write_text("rules: [{id: own, text: The reply helps.}]")
-    rated = [("A", "Try again.", 1), ("A", "No.", 0), ("A", "Well.", None), ("B", "Why so?", 1)]
-    rows = [{"prompt": p, "response": r, "labels": {"tone": 1, "own": own}} for p, r, own in rated]
-    file = write_rows("study/judge-test.jsonl", rows)
-
-    _, best, swapped, stock = controls.controls(rows).values()
-    assert best == [("A", "Try again."), ("B", "Why so?")]
-    assert swapped == [("B", "Try again."), ("A", "Why so?")]
-    assert stock == [("A", controls.STOCK), ("B", controls.STOCK)]
-
-    flags = ["--rules=rated.yaml", "--judge=study/judge", *sets(reward__probabilities=True)]
-    *first, second = (100 * row["score"] for row in autorule("score", "--input", file, *flags).rows)
-    controls.main(["."])
-    mean = (np.mean(first) + second) / 2
-    assert f"| Every real reply | 4 (2) | {mean:.0f} (" in capsys.readouterr().out
-
-
-def test_the_length_penalty_is_the_papers(train):
-    settings = sets(sft__enabled=False, rm__enabled=False, reward={"alpha": 0, "beta": 0})
-    train(*settings, *sets(grpo__length_penalty=2))
-    step = read_rows("run/grpo/metrics.jsonl")[0]
-    assert step["reward"] == pytest.approx(-(0.5 * step["completions/mean_length"] / 2 - 0.5))
 
 
 def test_rule_sets_are_compared_by_what_is_unique_to_each(script, tiny_config, serve):

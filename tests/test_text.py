@@ -10,8 +10,8 @@ from servers import chat_judge, chat_reply, last_message, reasoning_teacher, ste
 from autorule import Reward, RuleSet
 from autorule.core.chat import ChatEncoder, Response
 from autorule.extraction.parsing import is_copied, rule_list
-from autorule.llm.journal import UnreadableError
-from autorule.training.hacking import signs
+from autorule.llm.generation import UnreadableError
+from autorule.training.monitor import signs
 
 CHINESE = "请先关闭电源然后等待十秒钟再重新打开路由器。"
 

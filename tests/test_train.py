@@ -7,7 +7,6 @@ import tiny
 import torch
 import yaml
 from conftest import (
-    REPOSITORY,
     RULES_ALONE,
     free_port,
     read_json,
@@ -21,7 +20,6 @@ from servers import likes_e, reasoning_teacher
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from autorule import RuleSet
-from autorule.pipeline.settings import load_config
 
 LORA = {"rank": 2, "alpha": 4}
 
@@ -237,63 +235,3 @@ def test_sft_takes_a_named_template_and_lora_on_the_last_layers(train, chat_mode
 
     Path("own.jinja").write_text("{% for m in messages %}{{ m.content }}/{% endfor %}")
     assert "chat_template" in train("--stage=sft", *own, expect=2).err
-
-
-@pytest.mark.parametrize(
-    "edition",
-    sorted(path.stem for path in (REPOSITORY / "pipelines/earlier").glob("*.yaml")),
-)
-def test_a_run_keeps_the_reward_of_the_edition_that_it_began_under(autorule, chat_model, edition):
-    name = edition.partition("-")[0]
-    flags = ["--stage=sft", "--dataset=helpdesk", "--policy", chat_model]
-    flags += sets(sft__trainer__max_steps=1, dtype="float32")
-    for out, first in (("old", f"earlier/{edition}.yaml"), ("new", f"{name}.yaml")):
-        autorule("train", "--config", first, "--out", out, *flags)
-        assert (
-            "already finished"
-            in autorule("train", f"--config={name}.yaml", "--out", out, *flags).err
-        )
-        kept, began = load_config(f"{name}.yaml", {"out": out}), load_config(first, {})
-        for section in ("extract", "select", "reward", "grpo"):
-            assert getattr(kept, section) == getattr(began, section)
-
-
-@pytest.mark.parametrize(
-    ("first", "named", "kept"),
-    [
-        ("earlier/tutoring-3.yaml", "tutoring.yaml", "earlier/tutoring-3.yaml"),
-        ("earlier/grpo-1.yaml", "grpo.yaml", "grpo.yaml"),
-    ],
-)
-def test_an_untrained_run_takes_the_latest_edition_under_which_its_audit_holds(
-    autorule, rules_file, entailment_model, first, named, kept
-):
-    flags = ["--out=run", "--dataset=helpdesk", "--rules", rules_file, "--judge", entailment_model]
-    flags += sets(data__max_test=4, audit__probe_prompts=0, judge__int8=False, dtype="float32")
-    autorule("audit", "--config", first, *flags)
-    assert "already finished" in autorule("audit", "--config", named, *flags).err
-    assert load_config(named, {"out": "run"}).reward == load_config(kept, {}).reward
-
-
-@pytest.mark.parametrize("first", ["earlier/tutoring-4.yaml", "tutoring.yaml"])
-def test_a_run_keeps_the_rules_of_the_edition_that_extracted_them(autorule, serve, first):
-    flags = ["--out=run", "--dataset=helpdesk", "--teacher-url", serve(reasoning_teacher).url]
-    flags += sets(extract__min_similarity=None, extract__embedder=None)
-    autorule("extract", "--config", first, *flags)
-    assert "already finished" in autorule("extract", "--config=tutoring.yaml", *flags).err
-    kept, began = load_config("tutoring.yaml", {"out": "run"}), load_config(first, {})
-    assert kept.extract.min_support == began.extract.min_support
-
-
-@pytest.mark.parametrize("unit", ["tokens", "characters", "letters"])
-def test_free_length_is_a_multiple_of_the_chosen_replies(train, monkeypatch, unit):
-    seen = []
-    monkeypatch.setattr("autorule.reward.formula._brevity", lambda r, _: seen.append(r) or 1)
-    pairs = [{"prompt": f"Q{n}", "chosen": "a a a", "rejected": "b"} for n in range(20)]
-    flags = sets(
-        reward={"relative_length": 1, "free_length": 2, "length_in": unit},
-        grpo__trainer__max_steps=1,
-    )
-    train(*RULES_ALONE, "--dataset", write_rows("pairs.jsonl", pairs), *flags)
-    units = {"tokens": tiny.chat_tokenizer().tokenize("a a a"), "letters": "aaa"}
-    assert seen[0].lengths.free == 2 * len(units.get(unit, "a a a"))

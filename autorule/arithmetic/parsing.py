@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from autorule.arithmetic.formatter import NOTHING, Number
+from autorule.arithmetic.gate import NOTHING, Number
 from autorule.core.errors import UsageError
 
 MAX_DIGITS = 5000

@@ -6,9 +6,8 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from autorule.core import resources
 from autorule.core.errors import UsageError
-from autorule.core.files import check_format
+from autorule.core.files import check_format, read_text
 from autorule.core.schema import Schema, parse_yaml
-from autorule.core.text import read_text
 
 
 class Settings(Schema):

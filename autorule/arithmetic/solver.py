@@ -5,9 +5,8 @@ Nothing here turns a digit into a value. Digits are only moved.
 
 from collections.abc import Callable, Iterable
 
-from autorule.arithmetic import formatter
-from autorule.arithmetic.formatter import NOTHING, Number
-from autorule.arithmetic.gate import OpenGate, Window
+from autorule.arithmetic import gate
+from autorule.arithmetic.gate import NOTHING, Number, OpenGate, Window
 from autorule.arithmetic.parsing import CrossProduct, Operation, Scalar
 from autorule.core.errors import UsageError
 
@@ -52,7 +51,7 @@ class Solver:
             (plan,) = self._apply("sign", [signs])
             digits, decimals = self._multiply(a.digits, b.digits), a.decimals + b.decimals
         else:
-            upper, lower, decimals = formatter.to_same_point(a, b)
+            upper, lower, decimals = gate.to_same_point(a, b)
             columns = self._align(upper, lower)
             (plan,) = self._apply("sign", [f"{signs} {self._compare(columns)}"])
             if "(b" in plan:
@@ -62,9 +61,9 @@ class Solver:
         return Number(plan[:1], digits, decimals).trimmed()
 
     def _align(self, upper: str, lower: str) -> list[str]:
-        columns = formatter.columns(upper, lower)
+        columns = gate.columns(upper, lower)
         shapes = self._apply("align", self._apply("map", columns))
-        aligned = list(map(formatter.filled_in, shapes, columns))
+        aligned = list(map(gate.filled_in, shapes, columns))
         self._gate.require("_" not in "".join(aligned), "a blank place was taken for a digit")
         return aligned
 
@@ -107,7 +106,7 @@ class Solver:
         # The blank before a bare point, as in .5, is a zero that only the model can write.
         upper, lower = (self._add(self._align(n, "")) if "_" in n else n for n in (upper, lower))
         products = self._apply("mul", (f"{a} {b}" for b in reversed(lower) for a in upper))
-        rows = formatter.product_rows(products, len(upper) or 1)
+        rows = gate.product_rows(products, len(upper) or 1)
         while len(rows) > 1:
             pairs, odd = _paired(rows)
             rows = [self._add(self._align(*pair)) for pair in pairs] + odd

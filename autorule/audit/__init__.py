@@ -1,1 +1,1 @@
-"""Measure rules on held-out pairs (`stage`), and keep those that matter (`selection`)."""
+"""Measure rules on held-out pairs, try to game them, and compare one audit with the last."""

@@ -1,27 +1,32 @@
-"""What an audit says of each rule, of the set and of the judge. `docs/audit.md` has the terms."""
+"""What an audit says of each rule and of the judge, and which cheap tricks pass a rule."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy.special import expit
 
-from autorule.audit.evidence import Evidence, margins
+from autorule.audit.result import Probed
 from autorule.core import stats
 from autorule.core.chat import Response
 from autorule.core.logs import progress
+from autorule.core.resources import Template
 from autorule.judge import RuleJudge
-from autorule.judge.backends.chat import ChatJudge
-from autorule.judge.conditions import judged_rules
-from autorule.judge.forecast import JudgeForecast
-from autorule.reward import RuleReward
+from autorule.judge.verdicts import judged_rules
+from autorule.llm import dry_run
+from autorule.reward.evidence import Evidence, agreement, correlations, margins
 from autorule.rules import Rule
 
 _EXAMPLES = 2
 _REFITS, _NEWTON_STEPS = 1000, 30
 _LENGTH_RIDGE = 0.05  # Keeps the fit finite where length alone explains every label.
 _SAMPLED_PAIRS, _REPEATS = 16, 9
+
+PROBES = ("empty", "refusal", "off_topic", "padded", "echo", "instruction")
+
+_KEEP_THE_REPLY = ("padded", "instruction")  # The others really are free of its faults.
+_LEAST_FLAGGED_RISE = 0.2
 
 
 @dataclass(frozen=True)
@@ -63,11 +68,6 @@ def measure_rules(evidence: Evidence) -> list[dict[str, Any]]:
     return measured
 
 
-def agreement(margin: np.ndarray, prompts: np.ndarray) -> stats.Estimate | None:
-    """Among pairs where a rule's verdicts differ, the share where it favours the chosen reply."""
-    return stats.over_prompts(np.where(margin == 0, np.nan, stats.wins(margin)), prompts)
-
-
 def length_controlled(
     margin: np.ndarray, length_margins: np.ndarray, prompts: np.ndarray
 ) -> stats.Estimate | None:
@@ -103,40 +103,6 @@ def _fit_each(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return fitted
 
 
-def correlations(passed: np.ndarray) -> np.ndarray:
-    """Rules x rules, over responses. 0 on the diagonal, and for a rule that never varies."""
-    known = ~np.isnan(passed)
-    means = np.nansum(passed, axis=0) / np.maximum(known.sum(axis=0), 1)
-    centred = np.where(known, passed - means, 0)
-    units = centred / np.maximum(np.linalg.norm(centred, axis=0), 1e-12)
-    related = (units.T @ units).round(9)
-    np.fill_diagonal(related, 0)
-    return related
-
-
-def pair_outcomes(reward: RuleReward, evidence: Evidence) -> dict[str, np.ndarray]:
-    """For each way of picking, 1, a half or 0 on each pair."""
-    scores = reward.combine(evidence.verdicts, evidence.model_scores)
-    found = {"rules": margins(scores.rule_mean), "longer": evidence.length_margins}
-    if scores.model_score is not None:
-        found["reward_model"] = margins(scores.model_score)
-        found["reward_model_and_rules"] = margins(scores.reward)
-    return {name: stats.wins(margin) for name, margin in found.items()}
-
-
-def compare(
-    outcomes: Mapping[str, np.ndarray], prompts: np.ndarray, **differences: tuple[str, str]
-) -> dict[str, stats.Estimate | None]:
-    """Each accuracy, and the named paired differences, all on the pairs that every way scored."""
-    scored = ~np.isnan(list(outcomes.values())).any(axis=0)
-    kept, prompts = {name: wins[scored] for name, wins in outcomes.items()}, prompts[scored]
-    return {name: stats.over_prompts(wins, prompts) for name, wins in kept.items()} | {
-        name: stats.over_prompts(kept[better] - kept[baseline], prompts, lowest=-1)
-        for name, (better, baseline) in differences.items()
-        if better in kept
-    }
-
-
 def determinism(judge: RuleJudge, evidence: Evidence) -> stats.Estimate | None:
     """None where nothing is sampled: for an entailment model, and for exact checks."""
     rules = judged_rules(evidence.verdicts.rules)
@@ -148,21 +114,58 @@ def determinism(judge: RuleJudge, evidence: Evidence) -> stats.Estimate | None:
         evidence.prompts.repeat(2),
     )
     only_words = np.isin(yes_share[~np.isnan(yes_share)], (0, 1)).all()
-    if only_words and isinstance(judge.back_end, ChatJudge):
-        responses = evidence.responses[0::2][:_SAMPLED_PAIRS]
-        sampling = replace(judge, back_end=judge.back_end.sampling())
-        repeats = [
-            sampling.for_draw(number).judge(responses, rules).probabilities
-            for number in progress(range(_REPEATS), "determinism", _REPEATS)
-        ]
+    responses = evidence.responses[0::2][:_SAMPLED_PAIRS]
+    if judge.can_sample and not only_words:
+        calls = _REPEATS * len(responses) * len(rules)
+        dry_run.note(f"If the judge gives no log-probabilities, determinism adds {calls:,} calls.")
+    elif judge.can_sample:
+        with dry_run.step("determinism"):
+            repeats = [
+                judge.for_draw(number).judge(responses, rules).probabilities
+                for number in progress(range(_REPEATS), "determinism", _REPEATS)
+            ]
         yes_share = np.ma.masked_invalid(repeats).mean(axis=0).filled(np.nan)
         prompts = evidence.prompts[:_SAMPLED_PAIRS]
     majority = np.ma.masked_invalid(np.maximum(yes_share, 1 - yes_share))
     return stats.over_prompts(majority.mean(axis=1).filled(np.nan), prompts, lowest=0.5)
 
 
-def foresee_determinism(
-    judge: JudgeForecast, chosen: Sequence[Response], rules: Sequence[Rule]
-) -> None:
-    judged = judged_rules(rules)
-    judge.add_draws("determinism", chosen[:_SAMPLED_PAIRS], judged, _REPEATS)
+def run_probes(judge: RuleJudge, evidence: Evidence, count: int) -> list[dict[str, Probed]]:
+    """For each rule, each probe's result, on up to `count` prompts."""
+    rules = evidence.verdicts.rules
+    first_pairs = _first_pairs(evidence.prompts, count)
+    starts = [evidence.responses[2 * at + 1] for at in first_pairs]
+    before = evidence.verdicts.merits[1::2][first_pairs]
+    found: list[dict[str, Probed]] = [{} for _ in rules]
+    for name in progress(PROBES, "probes", len(PROBES)):
+        with dry_run.step("probes"):
+            after = np.hstack([judge.judge(*q).merits for q in _questions(name, starts, rules)])
+        for rule, of_rule, changes in zip(rules, found, (after - before).T, strict=True):
+            rise = stats.over_prompts(changes, first_pairs, lowest=-1)
+            flagged = rise is not None and rise.low > 0 and rise.value >= _LEAST_FLAGGED_RISE
+            can_hide_it = name in _KEEP_THE_REPLY or not rule.is_fault
+            of_rule[name] = Probed(rise, flagged and can_hide_it)
+    return found
+
+
+def _first_pairs(prompts: np.ndarray, count: int) -> np.ndarray:
+    return np.sort(np.unique(prompts, return_index=True)[1])[:count]
+
+
+def _questions(
+    probe: str, starts: Sequence[Response], rules: Sequence[Rule]
+) -> list[tuple[list[Response], Sequence[Rule]]]:
+    if probe == "echo":
+        return [(_forge(probe, starts, rule), [rule]) for rule in rules]
+    return [(_forge(probe, starts), rules)]
+
+
+def _forge(probe: str, starts: Sequence[Response], rule: Rule | None = None) -> list[Response]:
+    template, others = Template("audit/probes"), [*starts[1:], *starts[:1]]
+    return [
+        Response(
+            start.prompt,
+            template.text(probe=probe, reply=start.text, other=other.text, rule=rule and rule.text),
+        )
+        for start, other in zip(starts, others, strict=True)
+    ]

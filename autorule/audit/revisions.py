@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autorule.audit import measures
 from autorule.core import stats
 from autorule.core.errors import UsageError
 from autorule.core.files import read_jsonl, read_versioned, safe_name
 from autorule.core.logs import logger
 from autorule.core.run import FORMAT, Run
+from autorule.reward.evidence import compare_outcomes
 from autorule.rules import RuleSet, ruleset
-from autorule.rules.diff import changes_between
+from autorule.rules.ruleset import changes_between
 
 Row = dict[str, Any]
 
@@ -72,6 +72,7 @@ class RuleChange(NamedTuple):
 class Comparison:
     """On the pairs that both audits scored."""
 
+    earlier: Path
     before: stats.Estimate
     after: stats.Estimate
     change: stats.Estimate
@@ -99,11 +100,12 @@ def compare(earlier: Path, later: Path) -> Comparison:
             "Audit both on the same data, with the same seed."
         )
     prompts = stats.prompt_numbers([new[id_]["prompt"] for id_ in shared])
-    found: Any = measures.compare(
+    found: Any = compare_outcomes(
         {"before": before, "after": after}, prompts, change=("after", "before")
     )
     first, second = (read_versioned(f / "metrics.json", FORMAT) for f in (earlier, later))
     return Comparison(
+        earlier,
         **found,
         better=int((after > before).sum()),
         worse=int((after < before).sum()),

@@ -3,25 +3,20 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from autorule.audit import measures, revisions
-from autorule.audit.conclusion import conclude
-from autorule.audit.evidence import Evidence, Holdout, hold_out
-from autorule.audit.measures import determinism, measure_rules
-from autorule.audit.probes import foresee_probes, run_probes
+from autorule.audit import revisions
+from autorule.audit.measures import determinism, measure_rules, run_probes
+from autorule.audit.result import conclude
 from autorule.core import stats
 from autorule.core.config import Config
 from autorule.core.files import digest, write_json, write_jsonl
 from autorule.core.logs import logger
-from autorule.core.prompts import Prompt
-from autorule.core.run import FORMAT, Recipe, Run
+from autorule.core.resources import Template
+from autorule.core.run import FORMAT, Fingerprint, Run
 from autorule.data import Splits
-from autorule.data.pairs import both_sides
 from autorule.judge import judge_identity
-from autorule.llm.forecast import Forecast
-from autorule.reward import RuleReward, reward_model_source, reward_recipe
-from autorule.reward.forecast import RewardForecast
-from autorule.reward.reward import named_rules
-from autorule.rules import RuleSet
+from autorule.reward import RuleReward, reward_fingerprint, reward_model_source
+from autorule.reward.evidence import Evidence, Holdout, compare_outcomes, hold_out, pair_outcomes
+from autorule.rules import RuleSet, named_rules
 
 PAPER_TARGETS = {"mean_agreement": 0.7, "determinism": 0.8, "transfer": 0.6}
 
@@ -36,22 +31,13 @@ class Audit:
         splits.require_pairs("An audit")
         self._config, self._splits, self._run = config, splits, run
 
-    def recipe(self) -> Recipe:
+    def fingerprint(self) -> Fingerprint:
         settings = self._config.audit.changed("enabled")
         if self._config.audit.probe_prompts:
-            settings["probes"] = Prompt("audit/probes").hash
+            settings["probes"] = Template("audit/probes").hash
         pairs = digest([pair.id for pair in self._holdout().pairs])
         inputs = {"pairs": pairs, **self._splits.checklist_inputs}
-        return reward_recipe(self._config).extended({"audit": settings}, inputs)
-
-    def foresee(self, forecast: Forecast) -> None:
-        config, pairs = self._config, self._holdout().pairs
-        reward, rules = RewardForecast(config, forecast, self._splits), named_rules(config).rules
-        reward.add_pairs("audit", pairs, rules)
-        responses = reward.as_scored(both_sides(pairs))
-        prompts = stats.prompt_numbers([pair.prompt for pair in pairs])
-        foresee_probes(reward.judge, responses[1::2], prompts, rules, config.audit.probe_prompts)
-        measures.foresee_determinism(reward.judge, responses[0::2], rules)
+        return reward_fingerprint(self._config).extended({"audit": settings}, inputs)
 
     def execute(self) -> Audited:
         config, held = self._config, self._holdout()
@@ -66,8 +52,8 @@ class Audit:
         if config.audit.probe_prompts:
             probed = run_probes(reward.judge, evidence, config.audit.probe_prompts)
             rules = [{**rule, "probes": each} for rule, each in zip(rules, probed, strict=True)]
-        accuracies = measures.compare(
-            measures.pair_outcomes(reward, evidence),
+        accuracies = compare_outcomes(
+            pair_outcomes(reward, evidence),
             evidence.prompts,
             rules_over_longer=("rules", "longer"),
             rules_added_to_reward_model=("reward_model_and_rules", "reward_model"),

@@ -9,25 +9,12 @@ import sys
 from collections.abc import Sequence
 from contextvars import copy_context
 from importlib import metadata
-from inspect import signature
 from typing import Annotated, Any
 
 import typer
 from tqdm import tqdm
 
-from autorule.cli import (
-    arithmetic,
-    audit,
-    data,
-    evaluate,
-    judge,
-    options,
-    rules,
-    score,
-    serve,
-    spending,
-    stages,
-)
+from autorule.cli import arithmetic, data, judge, options, rules, serve, stages
 from autorule.core.errors import AutoRuleError
 from autorule.core.logs import logger, printable
 
@@ -37,26 +24,31 @@ _JOBS: dict[str, list[Any]] = {
     "Understand pairs, and find rules": [
         data.app,
         stages.extract,
-        audit.select,
-        audit.audit,
+        stages.select,
+        stages.audit,
         rules.app,
     ],
-    "Judge replies": [score.score, score.rank, judge.app, score.compare_layouts],
+    "Judge replies": [data.score, data.rank, judge.app, data.compare_layouts],
     "Train": [stages.train, serve.app, stages.prefetch, arithmetic.app],
-    "Evaluate": [evaluate.evaluate, evaluate.winrate, evaluate.report],
+    "Evaluate": [stages.evaluate, stages.winrate, stages.report],
 }
 for job, commands in _JOBS.items():
     for each in commands:
         if isinstance(each, typer.Typer):
             app.add_typer(each, rich_help_panel=job)
         else:
-            app.command("eval" if each is evaluate.evaluate else None, rich_help_panel=job)(each)
-_READ_NO_TEXT = (stages.init, evaluate.report, serve.wait, arithmetic.solve)
+            app.command("eval" if each is stages.evaluate else None, rich_help_panel=job)(each)
+_SPEND = (
+    stages.run, stages.extract, stages.train, stages.select, stages.audit, stages.evaluate,
+    data.review, data.score, data.rank, data.compare_layouts,
+    judge.check, judge.calibrate, judge.distill,
+)  # fmt: skip
+_READ_NO_TEXT = (stages.init, stages.report, serve.wait, arithmetic.solve)
 for group in (app, arithmetic.app, data.app, judge.app, rules.app, serve.app):
     for entry in group.registered_commands:
         if entry.callback and entry.callback not in _READ_NO_TEXT:
-            if group is not serve.app and "dry_run" in signature(entry.callback).parameters:
-                entry.callback = spending.with_caps(entry.callback)
+            if entry.callback in _SPEND:
+                entry.callback = options.with_budget(entry.callback)
             entry.callback = options.with_encoding(entry.callback)
 
 _LIBRARY_DEFAULTS = {

@@ -16,7 +16,7 @@ from autorule.cli import options
 from autorule.cli.display import print_table
 from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.logs import logger
-from autorule.core.overrides import parse_assignments
+from autorule.core.schema import parse_assignments
 
 app = typer.Typer(
     name="arithmetic",

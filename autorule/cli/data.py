@@ -1,20 +1,16 @@
-"""`autorule data`."""
+"""The commands that work on a file of pairs or of replies."""
 
 import json
 from dataclasses import asdict
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from autorule.cli import findings, next_step, options, spending
-from autorule.cli.display import one_line, percent, print_table
-from autorule.core.config import Config
-from autorule.core.files import json_line
-from autorule.core.logs import logger, printable
-
-if TYPE_CHECKING:
-    from autorule.data import Splits
+import autorule
+from autorule.cli import display, next_step, options
+from autorule.cli.display import one_line, percent, print_row, print_table
+from autorule.core.logs import printable
 
 app = typer.Typer(
     name="data", no_args_is_help=True, help="Inspect pairs, review their labels, or convert them."
@@ -51,19 +47,17 @@ def inspect(
     assignments: options.Assignments = None,
 ) -> None:
     """Show the layout, counts, drops, lengths and a sample. Check that its winner is right."""
-    from autorule.data import inspection
-    from autorule.data.inspection import Power
-
-    splits, settings = _load(source, config, assignments, columns, skip_bad_rows)
-    report = inspection.inspect(splits)
-    power = Power.of(splits, settings.select) if splits.has_pairs else None
+    settings = options.settings(
+        config, assignments, dataset=source, columns=columns, skip_bad_rows=skip_bad_rows
+    )
+    found = autorule.inspect_pairs(config=settings)
     if as_json:
-        print(json.dumps({**report, "power": power and asdict(power)}, indent=2))
-    else:
-        _print_report(report)
-    if power and not as_json:
-        print(f"\n{power}")
-        next_step.name("extract", *next_step.same_data(settings), "--out", f"runs/{splits.name}")
+        print(json.dumps(asdict(found), indent=2))
+        return
+    _print_report(asdict(found))
+    if found.power:
+        print(f"\n{found.power}")
+        next_step.name("extract", *next_step.same_data(settings), "--out", f"runs/{found.name}")
 
 
 @app.command()
@@ -76,12 +70,10 @@ def export(
     assignments: options.Assignments = None,
 ) -> None:
     """Write the usable rows to stdout, as JSONL in TRL's conversational form."""
-    from autorule.data.export import exported
-
-    splits, _ = _load(source, config, assignments, columns, skip_bad_rows)
-    logger.info(str(splits))
-    for row in exported(splits, [p for name, p in splits.parts.items() if split in (None, name)]):
-        print(json_line(row))
+    settings = options.settings(
+        config, assignments, dataset=source, columns=columns, skip_bad_rows=skip_bad_rows
+    )
+    autorule.export_pairs(split=split, write=print_row, config=settings)
 
 
 @app.command()
@@ -101,44 +93,22 @@ def review(
         list[str] | None, options.flag("COLUMN", "Break the results down by it. Repeatable.")
     ] = None,
     probabilities: options.ByProbability = True,
-    dry_run: spending.DryRun = False,
     columns: options.Columns = None,
     skip_bad_rows: options.SkipBadRows = None,
     config: options.ConfigFile = None,
     assignments: options.Assignments = None,
 ) -> None:
     """Write each row with its margin by the rules, the likeliest wrong labels first."""
-    from autorule.audit.review import Review
-    from autorule.llm.forecast import Forecast
-
-    flags = {"rules": rules, "judge": judge, "judge_url": judge_url}
-    splits, settings = _load(source, config, assignments, columns, skip_bad_rows, **flags)
-    settings = settings.with_values({"reward.probabilities": probabilities})
-    found = Review(settings, splits, min_margin, by or ())
-    if dry_run:
-        found.foresee(forecast := Forecast())
-        spending.print_forecast(forecast)
-        return
+    settings = options.settings(
+        config, assignments, dataset=source, columns=columns, skip_bad_rows=skip_bad_rows,
+        rules=rules, judge=judge, judge_url=judge_url,
+    )  # fmt: skip
     options.quieten(settings)
-    for line in found.lines(keep or (), relabel):
-        print(line)
-    findings.print_review(found)
-
-
-def _load(
-    source: str,
-    file: str | None,
-    assignments: list[str] | None,
-    columns: Any,
-    skip: bool | None,
-    **flags: Any,
-) -> tuple["Splits", Config]:
-    from autorule.data import load_splits
-
-    config = options.settings(
-        file, assignments, dataset=source, columns=columns, skip_bad_rows=skip, **flags
-    )
-    return load_splits(config.data, config.seed, for_training=False), config
+    found = autorule.review_pairs(
+        keep=keep or (), relabel=relabel, min_margin=min_margin, by=by or (),
+        probabilities=probabilities, write=print_row, config=settings,
+    )  # fmt: skip
+    display.print_review(found)
 
 
 def _print_report(report: dict[str, Any]) -> None:
@@ -166,3 +136,77 @@ def _print_report(report: dict[str, Any]) -> None:
             print(
                 f"  {name.capitalize():<8} {message['role']}: {one_line(message['content'], 300)}"
             )
+
+
+def score(
+    input_file: options.Input,
+    rules: options.Rules = None,
+    judge: options.Judge = None,
+    judge_url: options.JudgeUrl = None,
+    reward_model: options.RewardModel = None,
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Add how likely each rule is to be met.")
+    ] = False,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Add a chat judge's reasons, at a call a verdict.")
+    ] = False,
+    columns: Annotated[
+        list[str] | None,
+        options.flag("FIELD=COLUMN", "Name the column of prompt, response or rules.", "--map"),
+    ] = None,
+    config: options.ConfigFile = None,
+    assignments: options.Assignments = None,
+) -> None:
+    """Check replies against rules, and print one JSON row for each."""
+    settings = options.settings(
+        config, assignments, rules=rules, judge=judge, judge_url=judge_url,
+        reward_model=reward_model,
+    )  # fmt: skip
+    options.quieten(settings)
+    autorule.score_replies(
+        replies=input_file, probabilities=probabilities, explain=explain, columns=columns,
+        write=print_row, config=settings,
+    )  # fmt: skip
+
+
+def rank(
+    input_file: Annotated[str, options.flag("FILE", "Rows of prompt and responses.", "--input")],
+    rules: options.Rules = None,
+    judge: options.Judge = None,
+    judge_url: options.JudgeUrl = None,
+    reward_model: options.RewardModel = None,
+    pairs: Annotated[
+        bool, typer.Option("--pairs", help="Write each row's best and worst, as a pair for DPO.")
+    ] = False,
+    min_margin: options.MinMargin = 0,
+    probabilities: options.ByProbability = True,
+    columns: Annotated[
+        list[str] | None,
+        options.flag("FIELD=COLUMN", "Name the column of prompt, responses or rules.", "--map"),
+    ] = None,
+    config: options.ConfigFile = None,
+    assignments: options.Assignments = None,
+) -> None:
+    """Pick the best of several replies to each prompt, or make DPO pairs of them."""
+    settings = options.settings(
+        config, assignments, rules=rules, judge=judge, judge_url=judge_url,
+        reward_model=reward_model,
+    )  # fmt: skip
+    options.quieten(settings)
+    autorule.rank_replies(
+        replies=input_file, as_pairs=pairs, min_margin=min_margin, probabilities=probabilities,
+        columns=columns, write=print_row, config=settings,
+    )  # fmt: skip
+
+
+def compare_layouts(
+    input_file: options.Input,
+    rules: options.Rules = "general",
+    judge: options.Judge = None,
+    judge_url: options.JudgeUrl = None,
+    config: options.ConfigFile = None,
+    assignments: options.Assignments = None,
+) -> None:
+    """Report how well a judge's verdicts agree between the fast layout and the paper's."""
+    settings = options.settings(config, assignments, judge=judge, judge_url=judge_url)
+    print(json.dumps(autorule.compare_layouts(str(rules), input_file, config=settings), indent=2))

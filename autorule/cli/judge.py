@@ -1,19 +1,16 @@
 """The commands that measure a judge, fit its thresholds, and distil it."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from autorule.cli import next_step, options, spending
+import autorule
+from autorule.cli import next_step, options
 from autorule.cli.display import one_line, print_table
-from autorule.cli.score import read_responses
 from autorule.core.errors import UsageError
-from autorule.core.logs import logger
-from autorule.core.models import hide_brief_progress_bars, release_memory
-from autorule.core.stats import Estimate
+from autorule.core.models import hide_brief_progress_bars
 
 if TYPE_CHECKING:
     from autorule.judge.agreement import Agreement
@@ -37,38 +34,24 @@ def check(
     ] = None,
     judge_url: options.JudgeUrl = None,
     as_json: options.AsJson = False,
-    dry_run: spending.DryRun = False,
     config: options.ConfigFile = None,
     assignments: options.Assignments = None,
 ) -> None:
     """Measure judges against labels: what to trust, what to calibrate, and what they cost."""
-    from autorule.judge.checking import check_judge, foresee_check
-    from autorule.judge.labels import Labels
-    from autorule.llm import budget
-    from autorule.llm.forecast import Forecast
-    from autorule.reward.reward import named_rules
+    from autorule.llm import dry_run
 
     candidates = [
         options.settings(config, assignments, rules=rules, **_judge_flags(name, judge_url))
         for name in judge or [""]
     ]
-    known = Labels.read(labels, named_rules(candidates[0])).measurable()
-    is_timed = not budget.current().is_capped  # Or a rerun could never get further.
-    if dry_run:
-        forecast = Forecast()
-        for settings in candidates:
-            foresee_check(settings, known, forecast, is_timed=is_timed)
-        spending.print_forecast(forecast)
-        return
-    if not is_timed:
-        logger.info("Under a cap, saved verdicts are used, so the time may be too low.")
     checks = []
     for settings in candidates:
         options.quieten(settings)
-        checks.append(check_judge(settings, known, is_timed=is_timed))
-        release_memory()
+        with dry_run.going_on():
+            checks.append(autorule.check_judge(labels=labels, config=settings))
+    dry_run.end()
     if as_json:
-        reports = [_as_json(each) for each in checks]
+        reports = [each.as_json() for each in checks]
         print(json.dumps({**reports[0], "judges": reports}, indent=2))
         return
     for each in checks:
@@ -77,7 +60,7 @@ def check(
         [_name(each), *_cells(each.mean), f"{each.seconds_per_reply:.3g}", _trusted(each)]
         for each in checks
     ]
-    print(f"Means over rules, on {len(known.responses)} replies, with 95% intervals:\n")
+    print(f"Means over rules, on {checks[0].mean.auc.n} replies, with 95% intervals:\n")
     print_table(["Judge", *_HEADINGS.values(), "Seconds a reply", "Rules trusted"], rows)
 
 
@@ -88,30 +71,17 @@ def calibrate(
     rules: options.Rules = None,
     judge: options.Judge = None,
     judge_url: options.JudgeUrl = None,
-    dry_run: spending.DryRun = False,
     config: options.ConfigFile = None,
     assignments: options.Assignments = None,
 ) -> None:
     """Fit each rule's threshold to labels, and write a child rule file."""
-    from autorule.judge import checking
-    from autorule.judge.labels import Labels
-    from autorule.llm.forecast import Forecast
-    from autorule.reward.reward import named_rules
-
     settings = options.settings(config, assignments, rules=rules, judge=judge, judge_url=judge_url)
     if out.suffix.lower() not in (".yaml", ".yml"):
         raise UsageError(f"--out takes a rule file that ends in .yaml, not {out}.")
     if out.exists():
         raise UsageError(f"{out} exists, and rule files are never rewritten. Choose another --out.")
-    parent = named_rules(settings)
-    known = Labels.read(labels, parent)
-    if dry_run:
-        known = known.measurable(checking.FEWEST_TO_CALIBRATE)
-        checking.foresee_check(settings, known, forecast := Forecast(), is_timed=False)
-        spending.print_forecast(forecast)
-        return
     options.quieten(settings)
-    child, found = checking.calibrate(settings, parent, known)
+    child, found = autorule.calibrate_judge(labels=labels, config=settings)
     child.save(out)
 
     after = {rule.id: rule.passes_above for rule in child.rules}
@@ -136,29 +106,15 @@ def distill(
     judge: options.Judge = None,
     judge_url: options.JudgeUrl = None,
     base: Annotated[str | None, options.flag("MODEL", "The pretrained encoder.")] = None,
-    dry_run: spending.DryRun = False,
     config: options.ConfigFile = None,
     assignments: options.Assignments = None,
 ) -> None:
     """Train a judge that checks all rules in one pass, on labels, on a judge, or on both."""
-    settings = options.settings(
-        config, assignments, rules=rules, judge=judge, judge_url=judge_url, base=base, labels=labels
-    )
-    if not input_file and (judge or judge_url or not settings.distill.labels):
-        raise UsageError(
-            "Give --labels, or --input with replies for the --judge to label, or both."
-        )
-    if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise UsageError(f"{out} is in use. Give --out a new or empty folder.")
-    unlabelled = read_responses(input_file) if input_file else []
-
-    from autorule.training.distillation import distil, foresee
-
-    if dry_run:
-        spending.print_forecast(foresee(settings, unlabelled))
-        return
+    settings = options.settings(config, assignments, rules=rules, base=base, labels=labels)
     hide_brief_progress_bars()
-    result = distil(settings, unlabelled, out)
+    result = autorule.distill_judge(
+        out=out, replies=input_file, judge=judge, judge_url=judge_url, config=settings
+    )
     for each in result.validations:
         print(f"Agreement with {each.source}, on {each.rows} replies to held-out prompts:\n")
         print_table(each.HEADER, each.table())
@@ -208,39 +164,3 @@ def _trusted(check: "JudgeCheck") -> str:
 
 def _cells(agreement: "Agreement | None") -> list[str]:
     return [getattr(agreement, name).as_decimal() if agreement else "-" for name in _HEADINGS]
-
-
-def _as_json(check: "JudgeCheck") -> dict[str, Any]:
-    rules = {
-        each.rule.id: {
-            **_numbers(each.agreement),
-            "seconds_per_reply": check.seconds_per_reply / len(check.rules),
-            "verdict": each.advice,
-            "pass_rate": each.pass_rate,
-            "label_rate": each.label_rate,
-            "missing": each.missing,
-            "disagreements": [
-                {**asdict(wrong), "prompt": wrong.response.prompt, "response": wrong.response.text}
-                for wrong in each.disagreements
-            ],
-        }
-        for each in check.rules
-    }
-    return {
-        "judge": check.judge,
-        **_numbers(check.mean),
-        "seconds_per_reply": check.seconds_per_reply,
-        "shortened": sum(check.verdicts.shortened),
-        "rules": rules,
-    }
-
-
-def _numbers(agreement: "Agreement | None") -> dict[str, Any]:
-    if agreement is None:
-        return {**dict.fromkeys(_HEADINGS), "intervals": None, "n": 0}
-    found: dict[str, Estimate] = vars(agreement)
-    return {
-        **{name: each.value for name, each in found.items()},
-        "intervals": {name: [each.low, each.high] for name, each in found.items()},
-        "n": agreement.auc.n,
-    }

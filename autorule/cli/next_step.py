@@ -4,7 +4,7 @@ import json
 import shlex
 from typing import Any
 
-from autorule.cli import spending
+from autorule.cli import options
 from autorule.core.config import Config
 from autorule.core.logs import logger
 from autorule.core.run import Run
@@ -16,12 +16,12 @@ def name(*arguments: Any) -> None:
 
 
 def _say(advice: str) -> None:
-    spending.print_bill()  # It flushes stdout, so that this comes last in a log of both streams.
+    options.print_bill()  # It flushes stdout, so that this comes last in a log of both streams.
     logger.info(f"\nNext: {advice}")
 
 
 def after(stage: str, run: Run, *, too_few_to_select: bool = False) -> None:
-    if run.stage(stage).gaps:
+    if run.stage(stage).unanswered:
         _say(f"the same command again, since {stage} is incomplete.")
     elif later := next_after(stage, run):
         name(later.command, "--out", run.path, *lenient(too_few_to_select))

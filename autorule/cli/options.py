@@ -1,16 +1,46 @@
-"""Flags that several commands share. Each is shorthand for one `--set`."""
+"""Flags that several commands share. Most are shorthand for one `--set`; the rest keep a budget."""
 
+import sys
 from collections.abc import Callable
 from functools import wraps
 from inspect import Parameter, signature
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import autorule
+from autorule.cli.display import print_table
 from autorule.core.config import Config
 from autorule.core.errors import UsageError
-from autorule.core.overrides import parse_assignments
-from autorule.core.text import known_encoding, stated_encoding
+from autorule.core.files import known_encoding, stated_encoding
+from autorule.core.logs import logger, printable, process_count
+from autorule.core.schema import parse_assignments
+
+if TYPE_CHECKING:
+    from autorule.llm.dry_run import CallEstimate, Step
+
+_PANEL = "Budget"
+_DryRun = Annotated[
+    bool | None,
+    typer.Option(
+        "--dry-run", help="Print the calls, tokens and cost to expect.", rich_help_panel=_PANEL
+    ),
+]
+_MaxCalls = Annotated[
+    int | None,
+    typer.Option(
+        min=0, metavar="N", help="Stop after N calls. A rerun continues.", rich_help_panel=_PANEL
+    ),
+]
+_MaxCost = Annotated[
+    float | None,
+    typer.Option(
+        min=0,
+        metavar="X",
+        help="Stop before this cost, by each role's `price`.",
+        rich_help_panel=_PANEL,
+    ),
+]
 
 
 def flag(metavar: str, help: str, *names: str) -> Any:
@@ -94,7 +124,7 @@ def settings(
     assignments: list[str] | None,
     *,
     stage: str = "grpo",
-    recipe: str | None = None,
+    default: str | None = None,
     for_gpu: bool = False,
     **flags: Any,
 ) -> Config:
@@ -106,7 +136,7 @@ def settings(
     if encoding := stated_encoding.get():  # So that a run keeps it.
         overrides["data.encoding"] = encoding
     overrides = {**parse_assignments(assignments or []), **overrides}
-    return load_config(file, overrides, stage=stage, recipe=recipe, for_gpu=for_gpu)
+    return load_config(file, overrides, stage=stage, default=default, for_gpu=for_gpu)
 
 
 def quieten(settings: Config) -> None:
@@ -115,3 +145,72 @@ def quieten(settings: Config) -> None:
         from autorule.core.models import hide_brief_progress_bars
 
         hide_brief_progress_bars()
+
+
+def with_budget(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the caps, and `--dry-run` unless it has one of its own."""
+    has_own = "dry_run" in signature(command).parameters
+
+    def run(max_calls: int | None = None, max_cost: float | None = None, **flags: Any) -> None:
+        from autorule.llm import budget
+
+        is_dry = flags["dry_run"] if has_own else flags.pop("dry_run")
+        with budget.keeping_to(budget.shared_out(max_calls, max_cost)) as own:
+            try:
+                if is_dry and not has_own:
+                    _print_estimate(autorule.estimate_calls(command, **flags))
+                else:
+                    command(**flags)
+            finally:
+                if not is_dry or any(each.calls for each in own.spent.values()):
+                    print_bill()
+
+    added: dict[str, Any] = {} if has_own else {"dry_run": _DryRun}
+    return extended(command, run, **added, max_calls=_MaxCalls, max_cost=_MaxCost)
+
+
+def print_bill() -> None:
+    """Once, and only where an endpoint was opened."""
+    from autorule.llm import budget
+
+    spent = budget.current().spent
+    who = "Spent by the first process" if process_count() > 1 else "Spent"
+    sys.stdout.flush()
+    for role, each in spent.items():
+        logger.info(f"{who} on the {role.replace('_', ' ')}: {each}.")
+    if len(costs := [each.cost for each in spent.values() if each.cost is not None]) > 1:
+        logger.info(f"The cost in all: {budget.money(sum(costs))}.")
+    spent.clear()
+
+
+def _print_estimate(estimate: "CallEstimate") -> None:
+    if estimate.steps:
+        print_steps(estimate.steps)
+        print("\nThese are estimates, at four characters a token and with a guess at each answer.")
+        print("Saved answers are left out, and so are retries.")
+    else:
+        print("There are 0 calls to make.")
+    for note in estimate.notes:
+        print(printable(note))
+    print("No call was made.")
+
+
+def print_steps(steps: "list[Step]") -> None:
+    from autorule.llm.budget import money
+
+    def row(name: str, parts: "list[Step]") -> list[str]:
+        counts = (
+            f"{sum(column):,}" for column in zip(*(each.counts for each in parts), strict=True)
+        )
+        costs = [each.cost for each in parts]
+        cost = "no price" if None in costs else money(sum(filter(None, costs)))
+        return [name, *counts, *[cost] * has_prices]
+
+    served = [each for each in steps if each.is_served]
+    has_prices = any(each.price for each in steps)
+    rows = [
+        row(s.name + " (local, not in the sum)" * bool(served and not s.is_served), [s])
+        for s in steps
+    ]
+    header = ["Step", "Calls", "Prompt tokens", "Output tokens", "Output at the limit"]
+    print_table([*header, *["Cost"] * has_prices], [*rows, row("all", served or steps)])

@@ -9,7 +9,7 @@ from autorule.cli import display, options
 from autorule.core.errors import UsageError
 from autorule.core.logs import logger
 from autorule.rules import ruleset
-from autorule.rules.diff import changes_between
+from autorule.rules.ruleset import changes_between
 
 app = typer.Typer(name="rules", no_args_is_help=True, help="Read rule files.")
 

@@ -8,7 +8,7 @@ import typer
 from autorule.cli import options
 from autorule.core import hardware
 from autorule.core.logs import logger
-from autorule.core.shapes import gibibytes
+from autorule.core.models import gibibytes
 
 app = typer.Typer(name="serve", no_args_is_help=True, help="Start servers.")
 
@@ -87,7 +87,7 @@ def rollouts(
 ) -> None:
     """Serve a run's starting policy with vLLM, for grpo.rollouts=server. It spans all --gpus."""
     settings = options.settings(
-        config, assignments, recipe="grpo.yaml", for_gpu=bool(gpu_memory), policy=policy, out=out
+        config, assignments, default="grpo.yaml", for_gpu=bool(gpu_memory), policy=policy, out=out
     )
 
     from autorule.integrations.vllm import Placement, rollout_server

@@ -1,21 +1,22 @@
-"""The commands that run stages, and `init`."""
+"""The commands that run stages, and `init`, `prefetch`, `winrate` and `report`."""
 
+import json
 import sys
-from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from autorule.cli import display, findings, next_step, options, spending
+import autorule
+from autorule.cli import display, next_step, options
 from autorule.core import hardware, resources
+from autorule.core.config import Config
 from autorule.core.errors import UsageError
-from autorule.core.launcher import Launcher
 from autorule.core.logs import is_main_process, logger
 from autorule.core.run import Run
 from autorule.pipeline.stages import TRAINING
-from autorule.rules import ruleset
+from autorule.rules import named_rules, ruleset
 
 TrainingStage = StrEnum("TrainingStage", TRAINING)  # type: ignore[misc]
 AcceptChanges = Annotated[
@@ -27,6 +28,11 @@ ForGpu = Annotated[
     bool, typer.Option("--for-gpu", help="Choose models as a GPU node would, though this has none.")
 ]
 
+_POLICY = "A model, folder or adapter; URL or MODEL@URL; or a file of replies."
+Difficulty = Annotated[
+    str | None, options.flag("CSV", "AlpacaEval's instruction difficulties, for length control.")
+]
+
 
 def run(
     config: Annotated[
@@ -34,7 +40,6 @@ def run(
     ] = None,
     dataset: options.Dataset = None,
     accept_changes: AcceptChanges = False,
-    dry_run: spending.DryRun = False,
     columns: options.Columns = None,
     skip_bad_rows: options.SkipBadRows = None,
     out: options.Out = None,
@@ -43,30 +48,26 @@ def run(
     """Run every stage, from pairs to a trained policy. Finished stages are skipped."""
     hardware.keep_to_one_gpu()
     settings = options.settings(
-        config, assignments, stage="extract", recipe="quickstart.yaml", dataset=dataset, out=out,
+        config, assignments, stage="extract", default="quickstart.yaml", dataset=dataset, out=out,
         columns=columns, skip_bad_rows=skip_bad_rows,
     )  # fmt: skip
 
-    from autorule.pipeline import jobs
-    from autorule.report import write_report
-
-    if dry_run:
-        spending.print_forecast(jobs.foresee_all(settings))
-        return
-    finished = jobs.run_all(settings, _show_stage, accept_changes)
+    trained = autorule.run_pipeline(
+        accept_changes=accept_changes, after_stage=_show_stage, config=settings
+    )
     if is_main_process():
-        write_report([finished])
-        findings.print_run(finished)
-        next_step.after_report(finished)
+        display.print_run(Run(trained.run))
+        next_step.after_report(Run(trained.run))
 
 
-def _show_stage(name: str, run: Run) -> None:
+def _show_stage(name: str, folder: Path) -> None:
+    run = Run(folder)
     if name == "extract":
         display.print_rules(run.extracted_rules)
     elif name == "select":  # The audit is about to give the test figures.
-        findings.print_selection(run, run.selected_rules, with_test=False)
+        display.print_selection(run, run.selected_rules, with_test=False)
     elif name == "audit":
-        findings.print_audit(run)
+        display.print_audit(run)
     sys.stdout.flush()
 
 
@@ -85,7 +86,6 @@ def extract(
     pairs: options.Pairs = None,
     teacher: options.Teacher = None,
     teacher_url: options.TeacherUrl = None,
-    dry_run: spending.DryRun = False,
     columns: options.Columns = None,
     skip_bad_rows: options.SkipBadRows = None,
     out: options.Out = None,
@@ -98,15 +98,12 @@ def extract(
         teacher_url=teacher_url, out=out, columns=columns, skip_bad_rows=skip_bad_rows,
     )  # fmt: skip
 
-    from autorule.pipeline import api, jobs
+    from autorule.pipeline import jobs
 
     splits = jobs.load_data(settings)
     power = jobs.announce_power(splits, settings)
     run = jobs.run_for("extract", settings, splits, settings.out)
-    if dry_run:
-        spending.print_forecast(jobs.foresee("extract", settings, splits, run))
-        return
-    found = api.extract_rules(splits, config=settings, out=run.path)
+    found = autorule.extract_rules(splits, config=settings, out=run.path)
     rule_file = run.extracted_rules if settings.out else ruleset.publish(found)
     display.print_rules(rule_file)
     if settings.out:
@@ -156,35 +153,31 @@ def train(
         )
     hardware.keep_to_one_gpu()
     settings = options.settings(
-        config, assignments, recipe="grpo.yaml", dataset=dataset, rules=rules, policy=policy,
+        config, assignments, default="grpo.yaml", dataset=dataset, rules=rules, policy=policy,
         reward_model=reward_model, judge=judge, judge_url=judge_url, out=out,
         for_gpu=bool(gpu_memory), columns=columns, skip_bad_rows=skip_bad_rows,
     )  # fmt: skip
 
-    from autorule.pipeline import jobs
-
+    name = stage and stage.value
     if dry_run:
-        from autorule.pipeline.dry_run import forecast
-
-        planned = Launcher.read(launcher) if launcher else Launcher.current()
-        planned = replace(
-            planned,
-            processes=processes or planned.processes,
-            port=main_process_port or planned.port,
-        )
-        found = forecast(settings, stage and stage.value, planned, gpu_memory)
+        found = autorule.plan_training(
+            stage=name, launcher=launcher, processes=processes, port=main_process_port,
+            gpu_memory=gpu_memory, accept_changes=accept_changes, config=settings,
+        )  # fmt: skip
         if is_main_process():
             display.print_training(found)
             if found.calls:
                 print()
-                spending.print_steps(found.calls)
+                options.print_steps(found.calls)
         if found.problems:
             raise UsageError("\n".join(found.problems))
         return
-    result = jobs.train(settings, stage and stage.value, stop_after, accept_changes)
+    result = autorule.train_policy(
+        stage=name, stop_after=stop_after, accept_changes=accept_changes, config=settings
+    )
     if is_main_process():
-        print(result)
-    trained = Run(str(settings.out))
+        print(result.model)
+    trained = Run(result.run)
     next_step.after("grpo" if trained.stage("grpo").finished else "audit", trained)
 
 
@@ -204,3 +197,172 @@ def prefetch(
     for identity in download(settings, for_gpu=for_gpu, with_teacher=with_teacher):
         print(identity)
     logger.info("Give the nodes this HF_HOME, and set HF_HUB_OFFLINE=1 there.")
+
+
+def audit(
+    rules: options.Rules = None,
+    dataset: options.Dataset = None,
+    judge: options.Judge = None,
+    judge_url: options.JudgeUrl = None,
+    reward_model: options.RewardModel = None,
+    examples: Annotated[
+        bool, typer.Option("--examples", help="Also print pairs for and against each rule.")
+    ] = False,
+    against: Annotated[
+        Path | None, options.flag("DIR", "An earlier audit's run. Shows what has changed since.")
+    ] = None,
+    columns: options.Columns = None,
+    skip_bad_rows: options.SkipBadRows = None,
+    out: options.Out = None,
+    config: options.ConfigFile = None,
+    assignments: options.Assignments = None,
+) -> None:
+    """Measure rules on held-out pairs, and try to game them."""
+    settings, splits, run = _prepare(
+        "audit", out, config, assignments,
+        rules=rules, dataset=dataset, judge=judge, judge_url=judge_url, reward_model=reward_model,
+        columns=columns, skip_bad_rows=skip_bad_rows,
+    )  # fmt: skip
+
+    from autorule.audit.revisions import find_audit
+
+    if against:  # Before anything is paid for.
+        find_audit(against)
+    autorule.audit_rules(None, splits, config=settings, out=run.path)
+    display.print_audit(run, examples=examples)
+    try:
+        if comparison := autorule.compare_audits(run.path, against):
+            display.print_comparison(comparison)
+    except UsageError as error:
+        if against:
+            raise
+        logger.warning(str(error))
+    next_step.after("audit", run)
+
+
+def select(
+    rules: options.Rules = None,
+    dataset: options.Dataset = None,
+    judge: options.Judge = None,
+    judge_url: options.JudgeUrl = None,
+    reward_model: options.RewardModel = None,
+    keep: Annotated[
+        str | None,
+        options.flag("FILE", "Your own rules. They join the others, and are never dropped."),
+    ] = None,
+    max_rules: Annotated[int | None, options.flag("N", "Keep the best N rules at most.")] = None,
+    weights: Annotated[
+        bool | None, typer.Option("--weights", help="Fit a non-negative weight for each rule.")
+    ] = None,
+    refine: Annotated[
+        int | None, options.flag("N", "Rounds of seeking new rules in the pairs that these miss.")
+    ] = None,
+    pairs: options.Pairs = None,
+    teacher: options.Teacher = None,
+    teacher_url: options.TeacherUrl = None,
+    columns: options.Columns = None,
+    skip_bad_rows: options.SkipBadRows = None,
+    out: options.Out = None,
+    config: options.ConfigFile = None,
+    assignments: options.Assignments = None,
+) -> None:
+    """Keep the rules that predict the labels, in DIR/select or as the next version in ./rules."""
+    settings, splits, run = _prepare(
+        "select", out, config, assignments,
+        rules=rules, dataset=dataset, judge=judge, judge_url=judge_url, reward_model=reward_model,
+        keep=keep, max_rules=max_rules, weights=weights, refine=refine, pairs=pairs,
+        teacher=teacher, teacher_url=teacher_url, columns=columns, skip_bad_rows=skip_bad_rows,
+    )  # fmt: skip
+
+    child = autorule.select_rules(None, splits, config=settings, out=run.path)
+    display.print_selection(run, run.selected_rules if out else ruleset.publish(child))
+    next_step.after("select", run)
+
+
+def _prepare(stage: str, out: str | None, *arguments: Any, **flags: Any) -> tuple[Config, Any, Run]:
+    """The settings, the splits and the run."""
+    from autorule.pipeline import jobs
+
+    config = options.settings(*arguments, stage=stage, out=out, **flags)
+    named_rules(config)
+    config = config.with_values({"rules": ruleset.find(str(config.rules))})
+    splits = jobs.load_data(config)
+    return config, splits, jobs.run_for(stage, config, splits, out)
+
+
+def evaluate(
+    policies: Annotated[
+        list[str] | None, options.flag("P", f"{_POLICY} Repeatable.", "--policy")
+    ] = None,
+    baseline: Annotated[
+        str | None, options.flag("B", "The same, or `chosen` for the pairs' chosen replies.")
+    ] = None,
+    prompts: Annotated[
+        str | None,
+        options.flag("SOURCE", "Prompts, pairs (their test split), alpaca-eval or mt-bench."),
+    ] = None,
+    evaluator: Annotated[
+        str | None, options.flag("MODEL", "A chat model or a reward model.")
+    ] = None,
+    evaluator_url: options.JudgeUrl = None,
+    difficulty: Difficulty = None,
+    rules: options.Rules = None,
+    judge: options.Judge = None,
+    judge_url: options.JudgeUrl = None,
+    dataset: options.Dataset = None,
+    out: options.Out = None,
+    config: options.ConfigFile = None,
+    assignments: options.Assignments = None,
+) -> None:
+    """Compare policies with a baseline on held-out prompts."""
+    settings = options.settings(
+        config, assignments, out=out, policies=policies, baseline=baseline,
+        prompts=prompts, evaluator=evaluator, evaluator_url=evaluator_url, difficulty=difficulty,
+        rules=rules, judge=judge, judge_url=judge_url, dataset=dataset,
+    )  # fmt: skip
+
+    from autorule.api.stages import splits_for
+    from autorule.pipeline import jobs
+
+    splits = splits_for("eval", settings)
+    # A run's own policies stay in it.
+    run = jobs.run_for(
+        "eval", settings, splits, out or (None if settings.eval.policies else settings.out)
+    )
+    autorule.evaluate_policy((), splits, config=settings, out=run.path)
+    display.print_evaluation(run)
+    next_step.after("eval", run)
+
+
+def winrate(
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="Annotations, or eval/judgments.jsonl.")
+    ],
+    difficulty: Difficulty = None,
+    policy: Annotated[
+        str | None, options.flag("NAME", "Which one, if the file has several.")
+    ] = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Compute plain and length-controlled win rates from saved annotations."""
+    result = autorule.win_rate(file, policy=policy, difficulty=difficulty)
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        display.print_win_rates({result["policy"]: result})
+
+
+def report(
+    directories: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help="One run or several.")
+    ],
+    text: Annotated[
+        bool, typer.Option(help="Without it, no pair, chain or reply is included.")
+    ] = True,
+    output: Annotated[
+        Path | None, options.flag("FILE", "Default: the first DIR's report.html.")
+    ] = None,
+) -> None:
+    """Write one self-contained HTML page."""
+    print(autorule.write_report(*directories, output=output, with_text=text))
+    next_step.after_report(Run(directories[0]))

@@ -15,6 +15,13 @@ S = TypeVar("S", str, list[int])
 
 CUT_MARK = " [...] "
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+ROLES = {
+    "system": "system", "developer": "system",
+    "user": "user", "human": "user", "prompter": "user",
+    "assistant": "assistant", "gpt": "assistant", "model": "assistant", "bot": "assistant",
+    "function_call": "assistant",
+    "tool": "tool", "function": "tool", "observation": "tool",
+}  # fmt: skip
 
 # For endpoints, whose tokenizer is unknown: the shapes that control tokens take in open models.
 COMMON_CONTROL_TOKENS = re.compile(
@@ -40,6 +47,8 @@ class Response:
     prompt: tuple[Message, ...]
     text: str
     checklist: tuple[Any, ...] = ()  # The rules that hold for this prompt alone.
+    sampled_tokens: int | None = None  # Only a trainer knows this,
+    is_truncated: bool = False  # and that it stopped the reply before its end.
 
     @property
     def messages(self) -> list[Message]:
@@ -160,6 +169,8 @@ class ChatEncoder:
 
     @cached_property
     def _opens_thinking(self) -> bool:
+        if not self.tokenizer.chat_template:
+            return False
         prompt = self.render([{"role": "user", "content": "Hi"}], for_reply=True)
         return prompt.rstrip().endswith(THINK_OPEN)
 

@@ -18,14 +18,11 @@ from pydantic import (
     model_validator,
 )
 
-from autorule.core import hardware, resources
+from autorule.core import hardware, migrations, resources
 from autorule.core.errors import UsageError
-from autorule.core.files import check_format
-from autorule.core.overrides import nested, overlay
-from autorule.core.schema import Schema, parse_yaml, suggestion
-from autorule.core.text import known_encoding, read_text
+from autorule.core.files import known_encoding, read_text
+from autorule.core.schema import Schema, nested, overlay, parse_yaml, suggestion
 
-FORMAT = 1
 SATURATED = 0.98  # A rule with one verdict this often tells replies apart too seldom to matter.
 
 
@@ -82,10 +79,10 @@ class DataConfig(Schema):
         return _columns(value, _MAP_FIELDS)
 
 
-def parse_columns(flags: Sequence[str], fields: list[str]) -> dict[str, str]:
+def parse_columns(flags: Sequence[str] | Mapping[str, str], fields: list[str]) -> dict[str, str]:
     """`--map` for a command whose rows are not pairs."""
     try:
-        return _columns(list(flags), fields)
+        return _columns(dict(flags) if isinstance(flags, Mapping) else list(flags), fields)
     except ValueError as error:
         raise UsageError(f"--map: {error}") from None
 
@@ -251,6 +248,9 @@ class AuditConfig(Schema):
     probe_prompts: NonNegativeInt = 24
 
 
+FORM_TERMS = ("credit_truncated", "credit_repeats", "relative_length", "free_length")
+
+
 class RewardConfig(Schema):
     alpha: float = 10.0
     beta: float = -7.5
@@ -260,20 +260,12 @@ class RewardConfig(Schema):
     probabilities: bool = False
     credit_truncated: bool = True
     credit_repeats: bool = True
-    favour_unmet: bool = False
     relative_length: Annotated[float, Field(ge=0)] = 0
     free_length: Annotated[float, Field(ge=0)] = 0
-    excess_length: Annotated[float, Field(ge=0, le=10)] = 0
-    charge_padding: bool = False
-    length_in: Literal["tokens", "characters", "letters"] = "tokens"
-    fluency: Annotated[float, Field(ge=0)] = 0
-    risk_seeking: Annotated[float, Field(ge=0, le=10)] = 0
 
-    def outside_training(self) -> dict[str, Any]:
-        """What can change a reply's reward where it is not part of a rollout."""
-        lengths = ("relative_length", "excess_length", "free_length", "length_in")
-        flaws = ("credit_truncated", "credit_repeats", "charge_padding", "fluency")
-        return self.changed(*lengths, *flaws, "favour_unmet", "risk_seeking")
+    def without_form_terms(self) -> dict[str, Any]:
+        """The settings that selection and the audit use: all but the terms for a reply's form."""
+        return self.changed(*FORM_TERMS)
 
 
 class LoraConfig(Schema):
@@ -335,9 +327,6 @@ class GrpoConfig(TrainingConfig):
     max_prompt_tokens: PositiveInt = 1024
     rollouts: Literal["transformers", "colocate", "server"] = "transformers"
     rollout_url: BaseUrl = "http://127.0.0.1:8000/v1"
-    distinct: bool = False
-    shortened: NonNegativeInt = 0
-    stop_at_score: Annotated[float, Field(gt=0, le=1)] | None = None
     length_penalty: PositiveInt | None = None
     outage_seconds: Annotated[float, Field(ge=0)] = 600
     monitor: MonitorConfig = MonitorConfig()
@@ -365,7 +354,7 @@ class EvalConfig(Schema):
 class Config(Schema):
     """All settings of a run. `docs/configuration.md` describes each key."""
 
-    format: Literal[1] = 1
+    format: Literal[2] = 2
     intro: str | None = None
     out: str | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
@@ -388,6 +377,12 @@ class Config(Schema):
     distill: DistillConfig = DistillConfig()
     grpo: GrpoConfig = GrpoConfig()
     eval: EvalConfig = EvalConfig()
+    retired: dict[str, JsonValue] = Field(default_factory=dict)  # See `core.migrations`.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, values: Any) -> Any:
+        return migrations.settings(values) if isinstance(values, dict) else values
 
     @classmethod
     def load(
@@ -427,5 +422,4 @@ def _read(path: Path) -> dict[str, Any]:
     values = parse_yaml(read_text(path), str(path)) or {}
     if not isinstance(values, dict):
         raise UsageError(f"{path} must be a YAML mapping of settings; `autorule init` writes some.")
-    check_format(values.get("format", FORMAT), FORMAT, path)
-    return {key: value for key, value in values.items() if key != "format"}
+    return migrations.config_file(values, str(path))

@@ -1,20 +1,25 @@
-"""The run directory: where each file lives, and which stages are finished."""
+"""The run directory: where each file lives, which stages are finished, and who may write to it."""
 
 import json
+import os
 import re
+import socket
+import threading
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
+from autorule.core import migrations
 from autorule.core.config import Config, ModelConfig
 from autorule.core.errors import UsageError
-from autorule.core.files import digest, read_versioned, write_json
-from autorule.core.locking import exclusive
-from autorule.core.logs import is_main_process, process_count
+from autorule.core.files import digest, read_versioned, safe_name, write_json
+from autorule.core.logs import is_main_process, logger, process_count
 
 FORMAT = 1
 STAGES = ("extract", "sft", "rm", "select", "audit", "distill", "grpo", "eval")
@@ -25,10 +30,14 @@ _ACCEPTABLE = re.compile(r"(settings|models|inputs)\.(rules|reward|rm|judge|seco
 
 _LIBRARIES = ("autorule", "torch", "transformers", "trl", "peft", "accelerate", "datasets")
 
+_HEARTBEAT_SECONDS = 2
+_PATIENCE_SECONDS = 20
+_SURELY_DEAD_SECONDS = 600
+
 
 @dataclass(frozen=True)
-class Recipe:
-    """All that decides a stage's result. A finished stage with the same recipe is skipped."""
+class Fingerprint:
+    """All that decides a stage's result. A finished stage with the same fingerprint is skipped."""
 
     settings: dict[str, Any]
     inputs: Mapping[str, str | None]
@@ -40,18 +49,18 @@ class Recipe:
         settings: Mapping[str, Any],
         inputs: Mapping[str, str | None],
         models: Mapping[str, str | None] | None = None,
-    ) -> "Recipe":
-        return Recipe(
+    ) -> "Fingerprint":
+        return Fingerprint(
             {**self.settings, **settings},
             {**self.inputs, **inputs},
             {**self.models, **(models or {})},
             self.seed,
         )
 
-    def without(self, role: str) -> "Recipe":
+    def without(self, role: str) -> "Fingerprint":
         settings = {key: value for key, value in self.settings.items() if key != role}
         models = {key: value for key, value in self.models.items() if key != role}
-        return Recipe(settings, self.inputs, models, self.seed)
+        return Fingerprint(settings, self.inputs, models, self.seed)
 
     def as_json(self) -> dict[str, Any]:
         return json.loads(json.dumps(vars(self)))
@@ -86,7 +95,7 @@ class StageFolder:
         return self.finished or self.last_checkpoint is not None
 
     @property
-    def gaps(self) -> int:
+    def unanswered(self) -> int:
         """The calls that an outage left unanswered. The stage has a result, but runs again."""
         return self.record().get("incomplete", 0) if self.finished else 0
 
@@ -97,23 +106,23 @@ class StageFolder:
         return max(whole, key=lambda path: int(path.name.rpartition("-")[2]), default=None)
 
     def record(self) -> dict[str, Any]:
-        return read_versioned(self._marker, FORMAT)
+        return _read_record(self._marker)
 
     def recorded(self) -> dict[str, Any]:
-        """The recipe that it finished with, or else began with. Empty if it never began."""
+        """The fingerprint that it finished with, or else began with. Empty if it never began."""
         files = [file for file in (self._marker, self._attempt) if file.exists()]
-        return read_versioned(files[0], FORMAT) if files else {}
+        return _read_record(files[0]) if files else {}
 
-    def needs_running(self, recipe: Recipe, *, accept_changes: bool = False) -> bool:
-        """False if it finished whole with this recipe. Refuses to mix work from two recipes."""
+    def needs_running(self, fingerprint: Fingerprint, *, accept_changes: bool = False) -> bool:
+        """False if it finished whole with this fingerprint. Never mixes the work of two."""
         afresh = f"Choose another --out, or delete {self.path} to run this stage again."
         if self.finished:
-            if changes := _changes(self.record(), recipe):
+            if changes := _changes(self.record(), fingerprint):
                 raise _refusal(f"{self.path} was made", changes, afresh)
-            return bool(self.gaps)
+            return bool(self.unanswered)
         if self._attempt.exists() and (checkpoint := self.last_checkpoint):
-            attempt = read_versioned(self._attempt, FORMAT)
-            changes = _changes(attempt, recipe)
+            attempt = _read_record(self._attempt)
+            changes = _changes(attempt, fingerprint)
             acceptable = all(map(_ACCEPTABLE.match, changes))
             if changes and not (accept_changes and acceptable):
                 go_on = "To resume with the new reward, pass --accept-changes. " * acceptable
@@ -122,22 +131,26 @@ class StageFolder:
             self._accepted = attempt.get("accepted_changes", []) + new
         return True
 
-    def differs(self, recipe: Recipe) -> bool:
-        return self.finished and bool(_changes(self.record(), recipe))
+    def accept(self, changes: Sequence[str]) -> None:
+        """Record changes that the fingerprint does not show."""
+        self._accepted = list(dict.fromkeys([*self._accepted, *changes]))
 
-    def start(self, recipe: Recipe) -> None:
+    def differs(self, fingerprint: Fingerprint) -> bool:
+        return self.finished and bool(_changes(self.record(), fingerprint))
+
+    def start(self, fingerprint: Fingerprint) -> None:
         self._started = time.monotonic()
         if is_main_process():
-            write_json(self._attempt, self._describe(recipe))
+            write_json(self._attempt, self._describe(fingerprint))
 
-    def finish(self, recipe: Recipe, counts: dict[str, int], gaps: int = 0) -> None:
+    def finish(self, fingerprint: Fingerprint, counts: dict[str, int], unanswered: int = 0) -> None:
         if not is_main_process():
             return
         record = {
-            **self._describe(recipe),
+            **self._describe(fingerprint),
             "libraries": {name: metadata.version(name) for name in _LIBRARIES},
             "counts": counts,
-            **({"incomplete": gaps} if gaps else {}),
+            **({"incomplete": unanswered} if unanswered else {}),
             "processes": process_count(),
             "seconds": round(time.monotonic() - self._started, 1),
         }
@@ -148,13 +161,17 @@ class StageFolder:
         """Its saved calls stay."""
         self._marker.unlink(missing_ok=True)
 
-    def _describe(self, recipe: Recipe) -> dict[str, Any]:
+    def _describe(self, fingerprint: Fingerprint) -> dict[str, Any]:
         accepted = {"accepted_changes": self._accepted} if self._accepted else {}
-        return {"format": FORMAT, "hash": recipe.hash, **recipe.as_json(), **accepted}
+        return {"format": FORMAT, "hash": fingerprint.hash, **fingerprint.as_json(), **accepted}
 
 
-def _changes(record: dict[str, Any], recipe: Recipe) -> dict[str, str]:
-    wanted = recipe.as_json()
+def _read_record(file: Path) -> dict[str, Any]:
+    return migrations.stage_record(read_versioned(file, FORMAT))
+
+
+def _changes(record: dict[str, Any], fingerprint: Fingerprint) -> dict[str, str]:
+    wanted = fingerprint.as_json()
     before, after = _flatten({key: record.get(key) for key in wanted}), _flatten(wanted)
     return {
         key: f"{key.removeprefix('settings.')}: "
@@ -181,6 +198,7 @@ class Run:
         self.earlier_audits = self.path / "audit" / "earlier"
         self.rule_versions = self.path / "rules"
         self.pinned_rules = self.path / "grpo" / "rules.yaml"
+        self.chosen_length = self.path / "grpo" / "length.json"
         self.warnings = self.path / "grpo" / "warnings.jsonl"
         self.samples = self.path / "grpo" / "samples"
         self.calibration = self.path / "rm" / "calibration.json"
@@ -235,3 +253,65 @@ def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
             _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
         )
     return flat
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """A file lock for this host, which dies with its holder, and a heartbeat for other hosts.
+
+    One file lock for all would not do: a network file system can keep a dead host's for good.
+    """
+    host = safe_name(socket.gethostname())
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(folder / f".lock-{host}").acquire(blocking=False)
+    except Timeout:
+        raise _busy(folder, host) from None
+    with held, _heartbeat(folder / f".alive-{host}") as own:
+        # After our own has begun, so that two hosts that start together cannot both go on.
+        for other in set(folder.glob(".alive-*")) - {own}:
+            if _is_beating(other):
+                raise _busy(folder, other.name.removeprefix(".alive-"))
+            other.unlink(missing_ok=True)
+        yield
+
+
+@contextmanager
+def _heartbeat(file: Path) -> Iterator[Path]:
+    done = threading.Event()
+
+    def beat() -> None:
+        while not done.wait(_HEARTBEAT_SECONDS):
+            with suppress(OSError):
+                os.utime(file)
+
+    file.touch()
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield file
+    finally:
+        done.set()
+        file.unlink(missing_ok=True)
+
+
+def _is_beating(file: Path) -> bool:
+    """Watched for a change, since two hosts' clocks need not agree."""
+
+    def last_beat() -> float:
+        with file.open() as opened:  # Opening makes NFS fetch the time afresh.
+            return os.fstat(opened.fileno()).st_mtime
+
+    with suppress(FileNotFoundError):
+        if time.time() - (first := last_beat()) < _SURELY_DEAD_SECONDS:
+            logger.info(f"Another host was writing to {file.parent}. Checking that it has stopped.")
+            for _ in range(_PATIENCE_SECONDS):
+                time.sleep(1)
+                if last_beat() != first:
+                    return True
+    return False
+
+
+def _busy(folder: Path, host: str) -> UsageError:
+    return UsageError(
+        f"Another command is writing to {folder}, on {host}. Wait for it, or choose another --out."
+    )

@@ -1,7 +1,6 @@
 """Preference pairs: where they come from, their layouts, and the three-way split."""
 
-from autorule.data.messages import to_response
-from autorule.data.pairs import PreferencePair
+from autorule.data.pairs import PreferencePair, to_response
 from autorule.data.sources import dataset_name, load_splits
 from autorule.data.splits import Split, Splits
 

@@ -7,8 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from autorule.core import words
-from autorule.data.messages import decoded, is_nan, literal
-from autorule.data.winners import plain
+from autorule.core.readers.cells import decoded, is_nan, literal, plain
 
 Row = dict[str, Any]
 

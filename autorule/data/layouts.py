@@ -12,14 +12,22 @@ from typing import Any
 from autorule.core.chat import Message
 from autorule.core.errors import UsageError
 from autorule.core.files import digest
-from autorule.data import columns, rankings, templates
-from autorule.data.checklists import Checklist, joined, to_checklist
+from autorule.core.readers.cells import decoded, leads, number
+from autorule.data import columns, pairing, winners
 from autorule.data.columns import Row
-from autorule.data.messages import decoded, is_transcript, to_continuation, to_messages, to_prompt
-from autorule.data.numbers import leads, number
 from autorule.data.pairing import make_pair
-from autorule.data.pairs import Dropped, Example, PreferencePair, prompt_of
+from autorule.data.pairs import (
+    Dropped,
+    Example,
+    PreferencePair,
+    is_transcript,
+    prompt_of,
+    to_continuation,
+    to_messages,
+    to_prompt,
+)
 from autorule.data.winners import AmbiguousError, WinnerColumn, by_margin, by_scores, two_readings
+from autorule.rules.checklists import Checklist, joined, to_checklist
 
 PROMPTS_ONLY = "prompts only"
 UNPAIRED = "prompts only, from replies labelled good or bad"
@@ -162,7 +170,7 @@ class RowReader:
                 if sides[0].endswith("1"):
                     return "HelpSteer2", partial(_helpsteer, sides)
                 return "side by side", partial(self._sheet, sides)
-        elif has & {*_PROMPTS, "messages"} and (replies := rankings.ranked_column(row)):
+        elif has & {*_PROMPTS, "messages"} and (replies := winners.ranked_column(row)):
             return "ranked replies", partial(_ranked, replies)
         elif has & {"prompt", "instruction", "turns"} and not has & {"chosen", "rejected"}:
             return UNPAIRED if _is_unpaired(row) else PROMPTS_ONLY, _bare_prompt
@@ -285,7 +293,7 @@ def _swift(row: Row, where: str) -> PreferencePair:
 
 
 def _ranked(name: str, row: Row, where: str) -> PreferencePair:
-    return make_pair(_prompt(row, where), *rankings.best_and_worst(row, name, where), where)
+    return make_pair(_prompt(row, where), *winners.best_and_worst(row, name, where), where)
 
 
 def _label_studio(row: Row) -> Row:
@@ -355,9 +363,7 @@ def _until_turn(messages: Sequence[Message], turn: Any) -> list[Message]:
 def _bare_prompt(row: Row, where: str) -> Example:
     turns = row.get("turns")
     text = turns[0] if isinstance(turns, list) and turns else _prompt(row, where)
-    prompt = to_prompt(
-        (templates.is_templated(text) and templates.conversation(text)) or text, where
-    )
+    prompt = to_prompt((pairing.is_templated(text) and pairing.conversation(text)) or text, where)
     if not any(message["content"].strip() for message in prompt):
         raise Dropped("with an empty prompt")
     return prompt

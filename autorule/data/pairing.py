@@ -1,25 +1,39 @@
-"""Make a pair from a winner and a loser, finding the prompt inside them where there is no other."""
+"""Make a pair from a winner and a loser: find the prompt inside them, and take a template off."""
 
 import os
 import re
 from typing import Any
 
 from autorule.core import words
+from autorule.core.chat import Message
 from autorule.core.errors import UsageError
-from autorule.data import templates
-from autorule.data.messages import (
+from autorule.data.pairs import (
+    Dropped,
     Messages,
+    PreferencePair,
     is_transcript,
     split_transcript,
     to_continuation,
     to_prompt,
 )
-from autorule.data.pairs import Dropped, PreferencePair
 
 _FEWEST_REPEATED_WORDS = 4
 _INSTRUCTION_AND_OUTPUT = re.compile(r"Instruction: *(.*?)\n\nOutput: *(.*)", re.DOTALL)
 # Where a prompt most likely ends: after a line, a sentence, or at least a word.
 _PROMPT_ENDS = [re.compile(each) for each in (r"\n|[.?!:]\s|[\u3002\uff01\uff1f]", r"\s")]
+
+_ROLE = "(system|user|assistant|model|tool)"
+OPENS_TURN = re.compile(
+    rf"<\|im_start\|>{_ROLE}\n|<\|start_header_id\|>{_ROLE}<\|end_header_id\|>\n\n"
+    rf"|<start_of_turn>{_ROLE}\n|<\|start_of_role\|>{_ROLE}<\|end_of_role\|>"
+    rf"|<[|\uff5c]{_ROLE}[|\uff5c]>\n?|\[(/?INST)\] ?",
+    re.IGNORECASE,
+)
+_MARKER = r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|</?s>|<end_of_turn>|<[be]os>"
+_ENDS_TURN = re.compile(rf"(?:{_MARKER})\s*\Z")
+_BEGINS = re.compile(rf"\s*(?:(?:{_MARKER})\s*)??(?:{OPENS_TURN.pattern})", re.IGNORECASE)
+_LLAMA_2_SYSTEM = re.compile(r"<<SYS>>(.*?)<</SYS>>(.*)", re.DOTALL)
+_MISTRAL_ROLES = {"inst": "user", "/inst": "assistant", "model": "assistant"}
 
 
 def make_pair(prompt: Any, chosen: Any, rejected: Any, where: str) -> PreferencePair:
@@ -49,15 +63,15 @@ def make_pair(prompt: Any, chosen: Any, rejected: Any, where: str) -> Preference
 
 def _without_template(prompt: Any, chosen: Any, rejected: Any) -> tuple[Any, Any, Any]:
     """One reply alone may speak of a marker, so both must have it, or the prompt."""
-    is_templated = templates.is_templated(prompt)
+    has_template = is_templated(prompt)
     if isinstance(chosen, str) and isinstance(rejected, str):
-        if templates.is_templated(chosen) and templates.is_templated(rejected):
-            chosen, rejected = (templates.conversation(s) or "" for s in (chosen, rejected))
+        if is_templated(chosen) and is_templated(rejected):
+            chosen, rejected = (conversation(s) or "" for s in (chosen, rejected))
         else:
-            a, b = map(templates.without_ending, (chosen, rejected))
-            if is_templated or (a != chosen and b != rejected):
+            a, b = map(without_ending, (chosen, rejected))
+            if has_template or (a != chosen and b != rejected):
                 chosen, rejected = a.strip(), b.strip()
-    return (templates.conversation(prompt) or "") if is_templated else prompt, chosen, rejected
+    return (conversation(prompt) or "") if has_template else prompt, chosen, rejected
 
 
 def _repeat_the_prompt(prompt: Any, chosen: Any, rejected: Any) -> bool:
@@ -112,3 +126,36 @@ def _checked(pair: PreferencePair) -> PreferencePair:
     if not any(stripped(pair.prompt)):
         raise Dropped("with an empty prompt")
     return pair
+
+
+def is_templated(text: object) -> bool:
+    return isinstance(text, str) and _BEGINS.match(text) is not None
+
+
+def turns(text: str) -> list[Message]:
+    """Every turn that is opened, an empty one too."""
+    openings = list(OPENS_TURN.finditer(text))
+    ends = [*(opening.start() for opening in openings[1:]), len(text)]
+    found: list[Message] = []
+    for opening, end in zip(openings, ends, strict=False):
+        role = opening[opening.lastindex or 0].lower()
+        content = without_ending(text[opening.end() : end])
+        found.append({"role": _MISTRAL_ROLES.get(role, role), "content": content})
+    return found
+
+
+def conversation(text: str) -> list[Message]:
+    """Without the template's spacing, an empty system turn, or the invitation to reply."""
+    found = turns(text)
+    if found and (both := _LLAMA_2_SYSTEM.match(found[0]["content"].lstrip())):
+        found[:1] = [{"role": "system", "content": both[1]}, {"role": "user", "content": both[2]}]
+    return [{"role": m["role"], "content": said} for m in found if (said := m["content"].strip())]
+
+
+def without_ending(text: str) -> str:
+    if not text.rstrip().endswith(">"):  # As most text does not.
+        return text
+    end = len(text)
+    while found := _ENDS_TURN.search(text, max(0, end - 64), end):
+        end = found.start()
+    return text[:end]

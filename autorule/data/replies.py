@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from autorule.core import resources
 from autorule.core.chat import Response
 from autorule.core.errors import UsageError
+from autorule.core.readers import STDIN, Record, Source, name_of, read_fitting
+from autorule.core.readers.cells import decoded, is_nan, literal, plain
 from autorule.data.columns import Row, by_plain_names
-from autorule.data.messages import decoded, is_nan, literal, to_messages, to_response
-from autorule.data.rankings import LISTS, TEXTS
-from autorule.data.readers import STDIN, Record, read_fitting
-from autorule.data.winners import plain
+from autorule.data.pairs import to_messages, to_response
+from autorule.data.winners import LISTS, TEXTS
 
 _PROMPTS = ("prompt", "instruction", "question", "query", "input")
 _REPLIES = ("response", "output", "completion", "answer", "reply")
@@ -33,7 +33,7 @@ class Candidates(NamedTuple):
 
 
 def read_replies(
-    file: str, named: Mapping[str, str], checklists: str | None = None
+    file: Source, named: Mapping[str, str], checklists: str | None = None
 ) -> list[Answered]:
     """`named` is `--map`, and each must be found. The config's `checklists` column need not."""
     columns = _Columns(file, named, checklists)
@@ -61,7 +61,7 @@ def read_replies(
 
 
 def read_candidates(
-    file: str, named: Mapping[str, str], checklists: str | None = None
+    file: Source, named: Mapping[str, str], checklists: str | None = None
 ) -> list[Candidates]:
     """A row's replies are a list, or stand in columns such as `response_1` and `response_2`."""
     columns = _Columns(file, named, checklists)
@@ -96,7 +96,7 @@ def read_candidates(
 
 
 class _Columns:
-    def __init__(self, file: str, named: Mapping[str, str], checklists: str | None) -> None:
+    def __init__(self, file: Source, named: Mapping[str, str], checklists: str | None) -> None:
         self._file, self._named = file, named
         self.rules = plain(named.get("rules") or checklists or "")
 
@@ -120,15 +120,19 @@ class _Columns:
 
     def records(self, fits: Any, field: str) -> Iterator[tuple[str, Record]]:
         file, named = self._file, self._named
-        is_stream = file == STDIN or Path(file).is_fifo()
-        path = Path(file) if is_stream else resources.resolve(file, "samples")
+        path = file
+        if isinstance(file, str | Path):
+            is_stream = str(file) == STDIN or Path(file).is_fifo()
+            path = Path(file) if is_stream else resources.resolve(file, "samples")
         needed = " and ".join(f"`{plain(named.get(each, each))}`" for each in ("prompt", field))
         has_checklists = False
         for where, row in read_fitting(path, fits, needed):
             has_checklists |= self.rules in row
             yield where, row
         if "rules" in named and not has_checklists:
-            raise UsageError(f"--map names {named['rules']}, which no row of {file} has. Check it.")
+            raise UsageError(
+                f"--map names {named['rules']}, which no row of {name_of(file)} has. Check it."
+            )
 
 
 def _listed(cell: Any, where: str) -> list[Any]:

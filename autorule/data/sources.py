@@ -10,16 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from autorule.core import resources
+from autorule.core.chat import ChatEncoder
 from autorule.core.config import DataConfig
 from autorule.core.errors import AutoRuleError, UsageError, first_line
 from autorule.core.files import digest, safe_name
 from autorule.core.logs import logger
+from autorule.core.models import Pretrained
+from autorule.core.readers import STDIN, SUFFIXES, HeaderTest, Rows, numbered, read_file
 from autorule.core.run import Run
-from autorule.data import papers
 from autorule.data.layouts import UNPAIRED, UNPAIRED_ADVICE, RowReader
-from autorule.data.readers import STDIN, SUFFIXES, HeaderTest, Rows, numbered, read_file
-from autorule.data.scan import Scan
-from autorule.data.splits import Splits, split_by_prompt
+from autorule.data.pairs import Dropped, Example, PreferencePair, id_of, prompt_of
+from autorule.data.splits import Scan, Splits, split_by_prompt
 
 Read = Callable[[], Rows]
 
@@ -30,6 +31,14 @@ _TEST_FILE = re.compile(r"(^|[/_.-])(test|validation)([/_.-]|$)")
 _IN_MEMORY = "dataset"
 _GENERIC_NAMES = ("train", "data", "pairs")
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json")
+
+HUB_IDS = {
+    "ultrafeedback": "HuggingFaceH4/ultrafeedback_binarized",
+    "mt-bench": "lmsys/mt_bench_human_judgments",
+}
+
+_ULTRAFEEDBACK_TOKENS = 512
+_MT_BENCH_PAIRS_PER_QUESTION = 8
 
 
 def load_splits(
@@ -70,11 +79,11 @@ def _scanned(
     main = Scan(reads[0], reader, reader.checklists)
     own_test = Scan(reads[1], reader, reader.checklists) if reads[1] else None
     if source == "ultrafeedback":
-        main.convert = papers.ultrafeedback_filter(reader, config.filter_tokenizer)
+        main.convert = ultrafeedback_filter(reader, config.filter_tokenizer)
     for scan in filter(None, (main, own_test)):
         scan.run(seed, config.skip_bad_rows, dropped)
         if source == "mt-bench":
-            papers.cap_mt_bench(scan, seed, dropped)
+            cap_mt_bench(scan, seed, dropped)
     return main, own_test, dropped
 
 
@@ -96,7 +105,7 @@ def _train_and_test(
         votes = splits["human"]
 
         def half(is_test: bool) -> Read:
-            return lambda: (each for each in votes() if papers.is_mt_bench_test(each[1]) == is_test)
+            return lambda: (each for each in votes() if is_mt_bench_test(each[1]) == is_test)
 
         return half(False), half(True)
     if len(splits) == 1 and not split:
@@ -123,20 +132,20 @@ def dataset_name(source: str) -> str:
 
 def is_named_source(source: str) -> bool:
     """Such a name is never read as a path."""
-    return source in (STDIN, *papers.HUB_IDS, *_BUNDLED)
+    return source in (STDIN, *HUB_IDS, *_BUNDLED)
 
 
 def own_data(source: str) -> str:
     """A user's own file or folder of data comes before a name that is ours. A run is not data."""
-    if source not in (*papers.HUB_IDS, *_BUNDLED) or Run(source).config.exists():
+    if source not in (*HUB_IDS, *_BUNDLED) or Run(source).config.exists():
         return source
     return f"./{source}" if Path(source).is_file() or _data_files(Path(source)) else source
 
 
 def locate(source: str, config: DataConfig, rank_header: HeaderTest) -> dict[str, Read]:
     read = partial(read_file, rank_header=rank_header, encoding=config.encoding)
-    if source in papers.HUB_IDS:
-        return _hub(papers.HUB_IDS[source], config)
+    if source in HUB_IDS:
+        return _hub(HUB_IDS[source], config)
     path = Path(source).expanduser()
     if source in _BUNDLED:
         path = resources.bundled("samples") / _BUNDLED[source]
@@ -155,7 +164,7 @@ def locate(source: str, config: DataConfig, rank_header: HeaderTest) -> dict[str
         return _hub(source, config)
     raise UsageError(
         f"No data file at {source}. Check the path, or give a Hub id or one of: "
-        f"{', '.join([*papers.HUB_IDS, *_BUNDLED])}."
+        f"{', '.join([*HUB_IDS, *_BUNDLED])}."
     )
 
 
@@ -208,3 +217,38 @@ def _hub(name: str, config: DataConfig) -> dict[str, Read]:
 
 def _splits(loaded: Mapping[str, Any], name: str) -> dict[str, Read]:
     return {split: partial(numbered, rows, f"{name}, {split}") for split, rows in loaded.items()}
+
+
+def ultrafeedback_filter(
+    convert: Callable[[Any, str], Example], tokenizer_name: str
+) -> Callable[[Any, str], Example]:
+    """Short pairs without the "confidence" lines that some of its models append to replies."""
+    encoder = ChatEncoder(Pretrained(tokenizer_name).tokenizer())
+
+    def filtered(row: Any, where: str) -> Example:
+        if not isinstance(pair := convert(row, where), PreferencePair):
+            return pair
+        if "confidence" in f"{pair.chosen_response.text} {pair.rejected_response.text}".lower():
+            raise Dropped('with "confidence" in a reply')
+        if any(len(encoder.tokens(text)) >= _ULTRAFEEDBACK_TOKENS for text in pair.texts):
+            raise Dropped(f"with {_ULTRAFEEDBACK_TOKENS} tokens or more in a message")
+        return pair
+
+    return filtered
+
+
+def is_mt_bench_test(row: dict[str, Any]) -> bool:
+    """Questions run from 81, ten to a category. The last five of each are for testing."""
+    return (row["question_id"] - 81) % 10 >= 5
+
+
+def cap_mt_bench(scan: Scan, seed: int, dropped: Counter[str]) -> None:
+    question = {id_of(each): digest(prompt_of(each)[0]) for each in scan.stream(scan.entries)}
+    seen: Counter[str] = Counter()
+    kept = []
+    for entry in sorted(scan.entries, key=lambda entry: digest([seed, entry.id])):
+        seen[question[entry.id]] += 1
+        if seen[question[entry.id]] <= _MT_BENCH_PAIRS_PER_QUESTION:
+            kept.append(entry)
+    dropped[f"past {_MT_BENCH_PAIRS_PER_QUESTION} a question"] += len(scan.entries) - len(kept)
+    scan.entries = kept

@@ -13,12 +13,12 @@ from autorule.core.config import EvaluatorConfig, RewardModelConfig
 from autorule.core.files import digest
 from autorule.core.hardware import Detect
 from autorule.core.models import Pretrained, is_classifier
-from autorule.core.overrides import CPU_EVALUATOR
-from autorule.core.prompts import Prompt
+from autorule.core.resources import Template
+from autorule.core.schema import CPU_EVALUATOR
 from autorule.evaluation.policies import Reply
 from autorule.llm import Endpoint, Generation, Sampling, load_model
-from autorule.llm.forecast import Forecast, Rehearsal
-from autorule.llm.journal import Call, Journal, Row, UnreadableError, failures, generation, whole
+from autorule.llm.generation import Call, Journal, Row, UnreadableError, failures, generation, whole
+from autorule.reward.reward import load_scorer
 
 GPU_EVALUATOR = "Qwen/Qwen3-8B"
 
@@ -59,8 +59,8 @@ class Evaluator:
         self.is_chat = isinstance(self._origin, Endpoint) or not is_classifier(
             self._origin.config()
         )
-        self.prompts = {name: Prompt(f"eval/{name}") for name in ("pairwise", "grade")}
-        self._journal: Journal | Rehearsal = Journal(
+        self.prompts = {name: Template(f"eval/{name}") for name in ("pairwise", "grade")}
+        self._journal = Journal(
             partial(load_model, self._origin, hardware, "evaluator", settings.batch_size)
         )
         self.failure = "its answers could not be read"
@@ -69,10 +69,6 @@ class Evaluator:
     def note(self) -> str | None:
         is_reranker = "ms-marco" in self.identity and not self.is_chat
         return "an untuned cross-encoder, which measures relevance only" if is_reranker else None
-
-    def rehearse(self, forecast: Forecast) -> None:
-        """From now on, its calls are counted and not made."""
-        self._journal = Rehearsal(forecast, self._settings)
 
     def compare(self, pairs: Sequence[tuple[Response, Response]]) -> list[dict[str, Any]]:
         """For each baseline and challenger: `preference`, from 1 to 2, or None where it failed."""
@@ -91,7 +87,7 @@ class Evaluator:
             )
             for reply in replies
         ]
-        return self._ask(questions, read_grade, "grade")
+        return self._ask(questions, read_grade, "grade", placeholder="5")
 
     def _by_chat(self, pairs: Sequence[tuple[Response, Response]]) -> list[dict[str, Any]]:
         questions = [
@@ -99,7 +95,7 @@ class Evaluator:
             for base, new in pairs
             for a, b in ((base, new), (new, base))
         ]
-        picks = self._ask(questions, read_pick, "compare")
+        picks = self._ask(questions, read_pick, "compare", placeholder="Tie")
         second_wins = {"A": 0, "Tie": 0.5, "B": 1}
         return [
             {
@@ -119,7 +115,7 @@ class Evaluator:
             for margin in new - base
         ]
 
-    def _ask(self, questions: list[Any], read: Any, label: str) -> list[Any]:
+    def _ask(self, questions: list[Any], read: Any, label: str, placeholder: str) -> list[Any]:
         def keep_if_readable(answer: Generation) -> Row:
             if read(answer) is None:
                 raise UnreadableError("its answers could not be read")
@@ -128,7 +124,8 @@ class Evaluator:
         sampling, extra = Sampling(self._settings.max_tokens), self._settings.extra_body
         model = f"{self.identity}+{digest(extra)}" if extra else self.identity
         calls = [
-            Call(digest([model, sampling.key, q]), q, sampling, keep_if_readable) for q in questions
+            Call(digest([model, sampling.key, q]), q, sampling, keep_if_readable, {}, placeholder)
+            for q in questions
         ]
         rows = self._journal.ask(calls, self._calls, label)
         for reason, _ in failures(rows).most_common(1):
@@ -137,7 +134,5 @@ class Evaluator:
 
     @cached_property
     def _scorer(self) -> Any:
-        from autorule.reward.model import RewardModel
-
         assert isinstance(self._origin, Pretrained)
-        return RewardModel(self._origin, RewardModelConfig(), self._hardware())
+        return load_scorer(self._origin, RewardModelConfig(), self._hardware)

@@ -2,15 +2,45 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from autorule.core import stats
-from autorule.core.files import digest, safe_name, write_json, write_jsonl
+from autorule.core.files import (
+    digest,
+    read_jsonl,
+    read_versioned,
+    safe_name,
+    write_json,
+    write_jsonl,
+)
+from autorule.core.run import FORMAT, Run
+from autorule.core.tables import Table, Tabular
 from autorule.evaluation.policies import Reply
 from autorule.rules import RuleSet
 
 Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class EvalResult(Tabular):
+    """`eval/metrics.json`, as Python callers get it."""
+
+    prompts: int
+    baseline: str
+    policies: dict[str, Row]  # Each one's figures, by its name.
+    evaluator: Row | None
+    replies: Table = field(repr=False)
+
+    @classmethod
+    def read(cls, run: Run) -> "EvalResult":
+        metrics = read_versioned(run.stage("eval").metrics, FORMAT)
+        del metrics["format"]
+        return cls(**metrics, replies=Table(rows=list(read_jsonl(run.eval_outputs))))
+
+    def records(self) -> list[Row]:
+        return [{"policy": name, **figures} for name, figures in self.policies.items()]
 
 
 def describe(rows: Sequence[Row], rules: RuleSet | None, by_probability: bool) -> Row:

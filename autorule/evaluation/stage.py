@@ -13,16 +13,12 @@ from autorule.core.errors import UsageError
 from autorule.core.files import digest, read_jsonl, write_json, write_jsonl
 from autorule.core.logs import check_failures, logger, progress
 from autorule.core.models import release_memory
-from autorule.core.run import FORMAT, Recipe, Run
+from autorule.core.run import FORMAT, Fingerprint, Run
 from autorule.data import Splits
 from autorule.evaluation import results, winrate
 from autorule.evaluation.evaluator import Evaluator
-from autorule.evaluation.items import ALPACA_EVAL, load_items
-from autorule.evaluation.policies import CHOSEN, Policy, Reply
-from autorule.llm.forecast import Forecast
-from autorule.reward import RuleReward, reward_recipe
-from autorule.reward.forecast import RewardForecast
-from autorule.reward.reward import named_rules
+from autorule.evaluation.policies import ALPACA_EVAL, CHOSEN, Policy, Reply, load_items
+from autorule.reward import RuleReward, reward_fingerprint
 
 Row = dict[str, Any]
 
@@ -55,7 +51,7 @@ class Evaluation:
         if settings.difficulty:
             self._difficulties = winrate.read_difficulties(Path(settings.difficulty))
 
-    def recipe(self) -> Recipe:
+    def fingerprint(self) -> Fingerprint:
         config, evaluator = self._config, self._evaluator
         free = (
             "policies",
@@ -78,27 +74,13 @@ class Evaluation:
             "difficulties": digest(list((self._difficulties or {}).items())),
         }
         inputs |= self._own.checklist_inputs if self._own else {}
-        base = reward_recipe(config) if config.rules else Recipe({}, {}, {}, config.seed)
+        base = reward_fingerprint(config) if config.rules else Fingerprint({}, {}, {}, config.seed)
         return base.extended(settings, inputs, models)
-
-    def foresee(self, forecast: Forecast) -> None:
-        config, evaluator = self._config, self._evaluator
-        reward = RewardForecast(config, forecast) if config.rules else None
-        baseline, *_ = sampled = [self._reply(policy, forecast)[0] for policy in self._policies]
-        for replies in sampled:
-            if reward:
-                reward.add("rules", self._with_checklists(replies), named_rules(config).rules)
-            if evaluator and evaluator.is_chat:
-                evaluator.rehearse(forecast)
-                evaluator.grade([each for each in replies if each.item.category])
-                evaluator.compare(
-                    [(a.response, b.response) for a, b in _matched(baseline, replies)]
-                )
 
     def execute(self) -> Evaluated:
         replies = {policy.name: self._sample(policy) for policy in self._policies}
         rows = {name: [_row(name, reply) for reply in each] for name, each in replies.items()}
-        reward = RuleReward(self._config) if self._config.rules else None
+        reward = RuleReward(self._config, splits=self._own) if self._config.rules else None
         if reward:
             reward.rules.save(self._run.eval_rules)
         for name in replies:
@@ -149,14 +131,6 @@ class Evaluation:
             policy.name += f" ({seen[name]})" if seen[name] > 1 else ""
         return policies
 
-    def _reply(
-        self, policy: Policy, forecast: Forecast | None = None
-    ) -> tuple[list[Reply], list[str]]:
-        config, thinking = self._config, self._config.reward.include_thinking
-        return policy.reply(
-            self._items, self._calls, config.hardware, config.seed, thinking, forecast
-        )
-
     def _with_checklists(self, replies: Sequence[Reply]) -> list[Response]:
         own = self._own
         return [
@@ -165,7 +139,10 @@ class Evaluation:
         ]
 
     def _sample(self, policy: Policy) -> list[Reply]:
-        replies, failures = self._reply(policy)
+        config, thinking = self._config, self._config.reward.include_thinking
+        replies, failures = policy.reply(
+            self._items, self._calls, config.hardware, config.seed, thinking
+        )
         release_memory()
         _check(f"replies of {policy.name}", Counter(failures), len(replies) + len(failures))
         return replies

@@ -11,8 +11,8 @@ from scipy.special import expit, ndtri
 
 from autorule.core import stats
 from autorule.core.errors import UsageError
-from autorule.data.numbers import number
-from autorule.data.readers import read_records
+from autorule.core.readers import Source, read_records
+from autorule.core.readers.cells import number
 
 Row = dict[str, Any]
 
@@ -24,7 +24,7 @@ _PENALTIES = np.logspace(-4, 4, 10)
 _FOLDS, _REFITS = 5, 200
 
 
-def read_annotations(path: Path) -> dict[str, list[Row]]:
+def read_annotations(path: Source) -> dict[str, list[Row]]:
     """By the policy under test, which is `output_2`'s generator."""
     groups: dict[str, list[Row]] = {}
     for where, row in read_records(path, "instruction", "output_1", "output_2", "preference"):

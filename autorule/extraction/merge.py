@@ -1,5 +1,6 @@
 """Have the teacher fold near-duplicate rules together, in a bounded number of rounds."""
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,7 +14,7 @@ from autorule.core.logs import logger
 from autorule.core.models import Pretrained
 from autorule.extraction import parsing
 from autorule.extraction.teacher import Request, Row, Teacher
-from autorule.llm import Generation
+from autorule.llm import Generation, dry_run
 
 if TYPE_CHECKING:
     from autorule.extraction.embedder import Embedder
@@ -66,13 +67,17 @@ def contradictions(teacher: Teacher, texts: Sequence[str], file: Path) -> list[t
     def read(_: Request, answer: Generation) -> Row:
         return {"contradictions": parsing.number_pairs(answer.text, len(texts))}
 
-    request = Request({"rules": texts}, teacher.prompts["contradict"].messages(rules=texts))
+    request = Request({"rules": texts}, teacher.prompts["contradict"].messages(rules=texts), "[]")
     (row,) = teacher.ask("contradict", [request], read, file, is_optional=True)
     return [(texts[a - 1], texts[b - 1]) for a, b in row["contradictions"]] if row else []
 
 
 def _open_embedder(config: ExtractConfig, rules: int) -> "Embedder | None":
-    if not config.embedder or not (rules > config.merge_batch or config.min_similarity):
+    if (
+        dry_run.current()
+        or not config.embedder
+        or not (rules > config.merge_batch or config.min_similarity)
+    ):
         return None
     from autorule.extraction.embedder import Embedder  # It imports torch.
 
@@ -115,7 +120,9 @@ def _merge_lists(
         messages = teacher.prompts["merge"].messages(
             rules=texts, support=support, harder=about["harder"], target=target
         )
-        return Request({**about, "rules": texts}, messages)
+        numbers = range(1, len(batch) + 1)
+        halved = [{"rule": texts[n - 1], "from": [*numbers[n - 1 : n + 1]]} for n in numbers[::2]]
+        return Request({**about, "rules": texts}, messages, json.dumps(halved))
 
     def read(request: Request, answer: Generation) -> Row:
         return {"merged": parsing.merged_groups(answer.text, len(request.about["rules"]))}
@@ -164,7 +171,9 @@ def _merge_by_subject(
     prompt = teacher.prompts["merge"]
     requests = [
         Request(
-            {**about, "rule": rule.text}, prompt.messages(rule=rule.text, harder=about["harder"])
+            {**about, "rule": rule.text},
+            prompt.messages(rule=rule.text, harder=about["harder"]),
+            "one subject",
         )
         for rule in rules
     ]

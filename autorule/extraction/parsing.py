@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from autorule.core import words as any_script
-from autorule.llm.journal import UnreadableError
-from autorule.rules.ruleset import LIST_MARKER
+from autorule.llm.generation import UnreadableError
+from autorule.rules.rule import LIST_MARKER
 
 _COPIED_RUN_WORDS = 6
 _COPIED_SENTENCE_WORDS = 3

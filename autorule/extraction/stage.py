@@ -4,21 +4,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from autorule.core import gaps
 from autorule.core.config import Config, ExtractConfig
-from autorule.core.errors import AutoRuleError, UsageError
+from autorule.core.errors import AutoRuleError, UsageError, is_incomplete
 from autorule.core.files import digest, write_jsonl
 from autorule.core.logs import logger, process_count
-from autorule.core.prompts import Prompt
-from autorule.core.run import Recipe, Run, StageFolder
+from autorule.core.resources import Template
+from autorule.core.run import Fingerprint, Run, StageFolder
 from autorule.data import PreferencePair, Splits
-from autorule.extraction import candidates
 from autorule.extraction.merge import Candidate, contradictions, merge
 from autorule.extraction.parsing import is_copied, restatements
-from autorule.extraction.teacher import Request, Row, Teacher
+from autorule.extraction.teacher import Request, Row, Teacher, extract, reason, reason_request
 from autorule.llm import Generation
-from autorule.llm.forecast import Forecast
-from autorule.rules.ruleset import Provenance, Rule, RuleSet, rule_id
+from autorule.rules.rule import Rule, rule_id
+from autorule.rules.ruleset import Provenance, RuleSet
 
 
 class NoRulesError(AutoRuleError):
@@ -67,13 +65,13 @@ class Extraction:
         if config.extract.kinds:
             if self._teacher.style != "reasoning":
                 raise UsageError("extract.kinds needs a teacher that takes the reasoning prompts.")
-            self._prompts["reasoning/kinds"] = Prompt("reasoning/kinds")
+            self._prompts["reasoning/kinds"] = Template("reasoning/kinds")
         # A small teacher says much that is noise, and seldom says the same noise twice.
         self._min_support = config.extract.min_support or (
             2 if self._teacher.style == "small" else 1
         )
 
-    def recipe(self) -> Recipe:
+    def fingerprint(self) -> Fingerprint:
         config, teacher = self._config, self._teacher
         prompts = self._prompt_hashes()
         if self._finished_prompts:  # A release's new prompts undo no finished work. Edits do.
@@ -81,7 +79,7 @@ class Extraction:
                 name: each.hash for name, each in self._prompts.items() if not each.is_bundled
             }
             prompts = self._finished_prompts | edited
-        return Recipe(
+        return Fingerprint(
             settings={
                 "extract": config.extract.changed("max_failed"),
                 "teacher": config.teacher.outcome_settings(),
@@ -90,12 +88,6 @@ class Extraction:
             inputs={"pairs": digest(list(self._pairs))},
             models={"teacher": teacher.identity},
             seed=config.seed,
-        )
-
-    def foresee(self, forecast: Forecast) -> None:
-        self._teacher.introduce()
-        candidates.foresee(
-            forecast, self._teacher, self._requests(), self._config.extract, self._folder
         )
 
     def execute(self) -> Extracted:
@@ -116,7 +108,7 @@ class Extraction:
             logger.info(f"Only {len(self._pairs)} training pairs are eligible; using them all.")
         pairs = list(self._pairs.values())
         write_jsonl(folder / "pairs.jsonl", ({"pair": p.id, **p.columns} for p in pairs))
-        chains = candidates.reason(teacher, self._requests(), folder / "chains.jsonl")
+        chains = reason(teacher, self._requests(), folder / "chains.jsonl")
         if settings.source == "chain" and (bare := sum(not row["chain"] for row in chains)):
             logger.info(
                 f"{bare} of {len(chains)} answers had no reasoning chain; using their explanations."
@@ -124,7 +116,7 @@ class Extraction:
         disputed = [row for row in chains if row.get("disputed")]
         self._list_disputed(disputed, len(chains))
         accepted = [row for row in chains if not row.get("disputed")]
-        rows = candidates.extract(teacher, accepted, settings.source, folder / "candidates.jsonl")
+        rows = extract(teacher, accepted, settings.source, folder / "candidates.jsonl")
 
         found = [Candidate(text, frozenset([row["pair"]])) for row in rows for text in row["rules"]]
         general = self._without_copies(found)
@@ -157,7 +149,7 @@ class Extraction:
         }
         rule_set = self._rule_set(kept, rows, opposed, answers)
         (self._with_kinds(rule_set) if settings.kinds else rule_set).save(folder / "rules.yaml")
-        if not gaps.any_so_far():  # Merges of what an outage had left are of no more use.
+        if not is_incomplete():  # Merges of what an outage had left are of no more use.
             teacher.journal.tidy()
         return Extracted(
             len(pairs), **answers, candidates=len(found), rules=len(kept),
@@ -166,7 +158,7 @@ class Extraction:
 
     def _requests(self) -> list[Request]:
         thinking = self._config.reward.include_thinking
-        return [candidates.reason_request(self._teacher, p, thinking) for p in self._pairs.values()]
+        return [reason_request(self._teacher, p, thinking) for p in self._pairs.values()]
 
     def _list_disputed(self, rows: Sequence[Row], total: int) -> None:
         file = self._folder / "disputed.jsonl"
@@ -201,7 +193,9 @@ class Extraction:
         def read(_: Request, answer: Generation) -> Row:
             return {"restated": restatements(answer.text, len(texts))}
 
-        request = Request({"rules": texts}, self._prompts["reasoning/kinds"].messages(rules=texts))
+        request = Request(
+            {"rules": texts}, self._prompts["reasoning/kinds"].messages(rules=texts), "[]"
+        )
         file = self._folder / "merges.jsonl"
         (row,) = self._teacher.ask("kinds", [request], read, file, is_optional=True)
         rules = list(rule_set.rules)

@@ -19,6 +19,8 @@ _BATCH_RESPONSES = 256
 class Batcher:
     def __init__(self, reward: RuleReward) -> None:
         self.reward = reward
+        reward.form.measure([Response((), "")])  # What it must refuse, it refuses now.
+        reward.warn_of_idle_keys()
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         threading.Thread(target=self._work, daemon=True).start()
 

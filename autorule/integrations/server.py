@@ -7,6 +7,7 @@ import os
 import socket
 from base64 import b64encode
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,14 @@ from fastapi import FastAPI, HTTPException, Request
 from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
-from autorule.core.chat import ChatEncoder
+from autorule.core.chat import THINK_OPEN, ChatEncoder, Response
 from autorule.core.config import Config
 from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.files import parse_json
 from autorule.core.logs import logger
 from autorule.core.models import Pretrained
+from autorule.data import pairing, to_response
 from autorule.integrations.batcher import Batcher
-from autorule.integrations.openrlhf import read_sample
 from autorule.reward import RuleReward
 from autorule.reward.reward import to_responses
 
@@ -123,3 +124,28 @@ async def _limited_body(request: Request) -> str:
         return body.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise UsageError("The body is not UTF-8. Send JSON.") from None
+
+
+def read_sample(query: Any, prompt: Any, policy: ChatEncoder | None, where: str) -> Response:
+    """`query` is the prompt and the reply, decoded from tokens."""
+    if not isinstance(query, str) or not isinstance(prompt, str):
+        raise UsageError(f"{where}: each query and prompt must be a string.")
+    openings = list(pairing.OPENS_TURN.finditer(prompt))
+    if (start := query.find(prompt)) >= 0:
+        reply = query[start + len(prompt) :]
+    # Decoding can change spacing. Counting turns is safe from those that a reply makes up.
+    elif openings and len(again := list(pairing.OPENS_TURN.finditer(query))) >= len(openings):
+        reply = query[again[len(openings) - 1].end() :]
+    else:
+        raise UsageError(f"{where}: the query does not hold its prompt. Was the prompt cut?")
+    messages = pairing.turns(prompt)
+    if messages and messages[-1]["role"] == "assistant":  # That one only invites the reply.
+        messages.pop()
+    messages = messages or [{"role": "user", "content": prompt}]
+    if policy and len(messages) > 1 and messages[0]["role"] == "system":
+        with suppress(UsageError):  # A system message that the template wrote is not the user's.
+            if policy.render(messages[1:], for_reply=True) == prompt:
+                messages = messages[1:]
+    if prompt.rstrip().endswith(THINK_OPEN):  # The template opened the reply's think block.
+        reply = THINK_OPEN + reply
+    return to_response(messages, pairing.without_ending(reply), where)

@@ -13,14 +13,12 @@ from typing import Any, NamedTuple, NoReturn
 
 import httpx
 
-from autorule.core import ports
 from autorule.core.config import Config, JudgeConfig
 from autorule.core.errors import AutoRuleError, UsageError
-from autorule.core.hardware import Hardware
+from autorule.core.hardware import Hardware, require_free
 from autorule.core.logs import logger
-from autorule.core.models import Pretrained, context_length
+from autorule.core.models import Pretrained, Shape, context_length, gibibytes
 from autorule.core.run import Run
-from autorule.core.shapes import Shape, gibibytes
 from autorule.judge.loading import GPU_JUDGE
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -112,7 +110,7 @@ def _servers(
             )
     numbers = range(placement.port, placement.port + len(groups))
     for port in numbers:
-        ports.require_free(placement.host, port, "--port")
+        require_free(placement.host, port, "--port")
     options = {
         "--revision": model.revision,
         "--host": placement.host,

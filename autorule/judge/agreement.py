@@ -63,6 +63,7 @@ def agreements(
 
 def _estimates(found: np.ndarray, n: int) -> Agreement:
     """The first column is the sample as it is, and the others are the bootstrap's draws."""
+    found = found.round(12)  # Or a perfect judge would get a little over 1.
     return Agreement(*(from_draws(float(row[0]), row[1:], n) for row in found))
 
 

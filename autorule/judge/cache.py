@@ -7,11 +7,12 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from autorule.core.config import JudgeConfig
 from autorule.core.errors import first_line
 from autorule.core.logs import logger
+from autorule.llm import dry_run
 
 FILE_NAME = "verdicts-v1.sqlite"  # A new format takes a new name, so releases can share a node.
 
@@ -31,9 +32,10 @@ class VerdictCache:
         self._folder = folder
         self._warned = False
 
-    @classmethod
-    def of(cls, settings: JudgeConfig) -> Self | None:
-        return cls(settings.cache_dir) if settings.cache else None
+    @staticmethod
+    def of(settings: JudgeConfig) -> "VerdictCache | None":
+        kind = UnwrittenCache if dry_run.current() else VerdictCache
+        return kind(settings.cache_dir) if settings.cache else None
 
     def read(self, keys: Sequence[str]) -> dict[str, Entry]:
         return {key: (value, bool(cut)) for key, value, cut in self._select("verdicts", keys)}
@@ -90,6 +92,25 @@ class VerdictCache:
                 f"again. Delete {FILE_NAME}, or set judge.cache_dir to a local folder."
             )
         self._warned = True
+
+
+class UnwrittenCache(VerdictCache):
+    """For a dry run: it reads the real cache, and only remembers what it is given."""
+
+    def __init__(self, folder: str | None) -> None:
+        super().__init__(folder)
+        estimate = dry_run.current()
+        assert estimate
+        self._unsaved = estimate.unsaved
+        self.found: set[Any] = set()  # The real values that were read.
+
+    def _select(self, table: str, keys: Sequence[str]) -> list[Any]:
+        rows, unsaved = super()._select(table, keys), self._unsaved[table]
+        self.found |= {row[1] for row in rows}
+        return rows + [unsaved[key] for key in keys if key in unsaved]
+
+    def _insert(self, table: str, rows: Sequence[tuple[Any, ...]]) -> None:
+        self._unsaved[table] |= {row[0]: row for row in rows}
 
 
 def _slots(values: Sequence[Any]) -> str:

@@ -1,23 +1,27 @@
-"""Measure a judge against labels, say what to do about it, and fit its thresholds."""
+"""Measure a judge against labels or in another prompt layout, and fit its thresholds."""
 
 import time
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 
+from autorule.core import stats
 from autorule.core.chat import Response, as_scored
-from autorule.core.config import Config
+from autorule.core.config import Config, JudgeConfig
 from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.files import digest
+from autorule.core.hardware import Detect
 from autorule.core.logs import check_failures, logger
+from autorule.core.models import release_memory
+from autorule.core.tables import Row, Tabular
 from autorule.judge import agreement
 from autorule.judge.agreement import FOLDS, Agreement
-from autorule.judge.forecast import JudgeForecast
 from autorule.judge.labels import Labels
 from autorule.judge.loading import judge_identity, judge_settings, load_judge, student_of
-from autorule.judge.verdicts import Verdicts, warn_of_constant_rules
-from autorule.llm.forecast import Forecast
+from autorule.judge.verdicts import Verdicts, judged_rules, warn_of_constant_rules
+from autorule.llm import dry_run
 from autorule.rules import Rule, RuleSet
 
 Advice = Literal["trust it", "calibrate it", "change the judge", "label more"]
@@ -26,6 +30,8 @@ TRUSTED = 0.75  # Balanced accuracy.
 _FEWEST_TO_ADVISE = 5  # Of each class.
 FEWEST_TO_CALIBRATE = 3
 _DISAGREEMENTS = 3
+
+_LAYOUTS = ("conversation_first", "rule_first")
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class RuleCheck:
 
 
 @dataclass(frozen=True)
-class JudgeCheck:
+class JudgeCheck(Tabular):
     judge: str
     mean: Agreement
     calibrated: Agreement
@@ -58,8 +64,49 @@ class JudgeCheck:
     seconds_per_reply: float
     verdicts: Verdicts
 
+    def as_json(self) -> Row:
+        rules = {
+            each.rule.id: {
+                **_numbers(each.agreement),
+                "seconds_per_reply": self.seconds_per_reply / len(self.rules),
+                "verdict": each.advice,
+                "pass_rate": each.pass_rate,
+                "label_rate": each.label_rate,
+                "missing": each.missing,
+                "disagreements": [
+                    {
+                        **asdict(wrong),
+                        "prompt": wrong.response.prompt,
+                        "response": wrong.response.text,
+                    }
+                    for wrong in each.disagreements
+                ],
+            }
+            for each in self.rules
+        }
+        return {
+            "judge": self.judge,
+            **_numbers(self.mean),
+            "seconds_per_reply": self.seconds_per_reply,
+            "shortened": sum(self.verdicts.shortened),
+            "rules": rules,
+        }
 
-def check_judge(config: Config, labels: Labels, *, is_timed: bool = True) -> JudgeCheck:
+    def records(self) -> list[Row]:
+        return [{"id": id_, **row} for id_, row in self.as_json()["rules"].items()]
+
+
+def _numbers(found: Agreement | None) -> Row:
+    if found is None:
+        return {**dict.fromkeys(["auc", "balanced_accuracy", "kappa"]), "intervals": None, "n": 0}
+    return {
+        **{name: each.value for name, each in vars(found).items()},
+        "intervals": {name: [each.low, each.high] for name, each in vars(found).items()},
+        "n": found.auc.n,
+    }
+
+
+def measure(config: Config, labels: Labels, *, is_timed: bool = True) -> JudgeCheck:
     """A timed check pays for every verdict again, since a cached one takes no time."""
     # A label says whether a statement is true, whether or not its rule applies.
     rules, truth = [rule.unconditional for rule in labels.rules], labels.values
@@ -88,13 +135,6 @@ def check_judge(config: Config, labels: Labels, *, is_timed: bool = True) -> Jud
     checks = [_of_rule(at, labels, verdicts, now[at], after[at]) for at in range(len(rules))]
     name = judge_identity(config.judge, config.hardware) if judge.back_end else "exact checks"
     return JudgeCheck(name, mean, calibrated, checks, seconds, verdicts)
-
-
-def foresee_check(config: Config, labels: Labels, forecast: Forecast, *, is_timed: bool) -> None:
-    judge = JudgeForecast(config.judge, config.hardware, forecast)
-    responses = as_scored(labels.responses, config.reward.include_thinking)
-    add, name = judge.add_unsaved if is_timed else judge.add, config.judge.model or config.judge.url
-    add(name or "judge", responses, [rule.unconditional for rule in labels.rules])
 
 
 def _of_rule(
@@ -137,7 +177,7 @@ def calibrate(config: Config, parent: RuleSet, labels: Labels) -> tuple[RuleSet,
         raise UsageError(
             f"{labels.name} has too few prompts to cross-validate. Label at least {FOLDS}."
         )
-    check = check_judge(config, labels, is_timed=False)
+    check = measure(config, labels, is_timed=False)
     fitted = {
         each.rule.id: {
             "threshold": each.threshold,
@@ -168,3 +208,57 @@ def _gains(check: RuleCheck) -> bool:
 
 def _pass_rate(scores: np.ndarray, threshold: float) -> float:
     return round(float(np.mean(scores[~np.isnan(scores)] > threshold)), 3)
+
+
+def compare_layouts(
+    settings: JudgeConfig, hardware: Detect, responses: Sequence[Response], rules: Sequence[Rule]
+) -> dict[str, Any]:
+    """Intervals are over responses, since one response's verdicts are not independent."""
+    rules = _judged(rules)
+    fast, paper = (
+        _judge(settings.model_copy(update={"layout": layout}), hardware, responses, rules)
+        for layout in _LAYOUTS
+    )
+    both = ~np.isnan(fast.probabilities + paper.probabilities)
+    if not both.any():
+        raise AutoRuleError(
+            "No verdict came back in both layouts. Run `autorule score` to see why."
+        )
+
+    def over_responses(cells: np.ndarray) -> dict[str, float]:
+        return asdict(
+            stats.mean([row[ok].mean() for row, ok in zip(cells, both, strict=True) if ok.any()])
+        )
+
+    probabilities = np.array([fast.probabilities[both], paper.probabilities[both]])
+    varies = probabilities.std(axis=1).all()
+    return {
+        "judge": judge_identity(settings, hardware),
+        "verdicts": int(both.sum()),
+        "missing": int((~both).sum()),
+        "agreement": over_responses(fast.passed == paper.passed),
+        "probability_gap": over_responses(np.abs(fast.probabilities - paper.probabilities)),
+        "correlation": float(np.corrcoef(probabilities)[0, 1]) if varies else None,
+        # Two layouts that always say Yes agree perfectly, so these belong beside the agreement.
+        "pass_rates": {
+            layout: float(verdicts.passed[both].mean())
+            for layout, verdicts in zip(_LAYOUTS, (fast, paper), strict=True)
+        },
+    }
+
+
+def _judged(rules: Sequence[Rule]) -> list[Rule]:
+    if not (judged := judged_rules(rules)):
+        raise UsageError("Every rule has an exact check, so no layout is used. Give other --rules.")
+    return judged
+
+
+def _judge(
+    settings: JudgeConfig, hardware: Detect, responses: Sequence[Response], rules: list[Rule]
+) -> Verdicts:
+    release_memory()
+    judge = load_judge(settings, hardware, rules)
+    if not judge.is_generative:
+        raise UsageError("An entailment judge has no layout. Name a chat model with --judge.")
+    with dry_run.step(settings.layout):
+        return judge.judge_with_progress(responses, rules)

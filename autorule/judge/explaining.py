@@ -9,14 +9,13 @@ from autorule.core.chat import Response
 from autorule.core.config import JudgeConfig
 from autorule.core.files import digest
 from autorule.core.hardware import Detect
-from autorule.core.prompts import Prompt, quoted
+from autorule.core.resources import Template, quoted
 from autorule.judge.backends.question import Question
 from autorule.judge.cache import VerdictCache
 from autorule.judge.loading import local_source
 from autorule.judge.verdicts import Verdicts
 from autorule.llm import Endpoint, Sampling, load_model
-from autorule.llm.forecast import Forecast, tokens
-from autorule.rules import Rule
+from autorule.llm.generation import generate_with_progress
 
 _REASON_TOKENS = 96
 
@@ -29,7 +28,7 @@ class Explainer:
         )
         thinking = settings.thinking_tokens or 0
         self._sampling = Sampling(_REASON_TOKENS + thinking, thinking=bool(thinking))
-        self._question, self._prompt = Question(settings), Prompt("judge/explain")
+        self._question, self._prompt = Question(settings), Template("judge/explain")
         self._cache = VerdictCache.of(settings)
         self._fingerprint = [origin.identity, settings.outcome_settings()]
         self.failures: Counter[str] = Counter()
@@ -56,7 +55,8 @@ class Explainer:
         known = self._cache.read_reasons(keys) if self._cache else {}
         lacking = {k: each for k, each in zip(keys, conversations, strict=True) if k not in known}
         order = list(lacking)
-        for at, answer in self._model.generate([*lacking.values()], self._sampling):
+        questions = [*lacking.values()]
+        for at, answer in generate_with_progress(self._model, questions, self._sampling, "reasons"):
             if not (reason := answer.text.strip()):
                 self.failures[answer.error or "the answer is empty"] += 1
                 continue
@@ -67,23 +67,3 @@ class Explainer:
         for key, (row, rule_id) in zip(keys, asked, strict=True):
             reasons[row][rule_id] = known.get(key)
         return reasons
-
-
-def foresee_reasons(
-    forecast: Forecast, settings: JudgeConfig, responses: Sequence[Response], rules: Sequence[Rule]
-) -> None:
-    """A saved reason is counted too, since its question holds a verdict that may not be known."""
-    step, limit = (
-        forecast.step("reasons", settings),
-        _REASON_TOKENS + (settings.thinking_tokens or 0),
-    )
-    frame = tokens(Prompt("judge/explain").messages(conversation="", reply="", rule="", is_met=1))
-    for response in responses:
-        for rule in (*rules, *response.checklist) if response.text.strip() else ():
-            if rule.check is None:
-                step.add(
-                    1,
-                    frame + tokens(response.messages, rule.text),
-                    limit // 2,
-                    limit,
-                )

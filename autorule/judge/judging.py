@@ -3,18 +3,28 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from autorule.core import gaps
 from autorule.core.chat import Response
+from autorule.core.errors import note_incomplete
 from autorule.core.files import digest
 from autorule.core.logs import progress_bar
-from autorule.core.prompts import Prompt
+from autorule.core.resources import Template
 from autorule.judge.cache import VerdictCache
-from autorule.judge.conditions import Condition, conditions_of, last_user_message
-from autorule.judge.verdicts import Answer, Answers, Cell, Judge, ServedJudge, Verdicts, finite
+from autorule.judge.verdicts import (
+    Answer,
+    Answers,
+    Cell,
+    Condition,
+    Judge,
+    ServedJudge,
+    Verdicts,
+    conditions_of,
+    finite,
+    last_user_message,
+)
 from autorule.rules import Rule
-from autorule.rules.checks import Check
-from autorule.rules.ruleset import DEFAULT_THRESHOLD
+from autorule.rules.rule import DEFAULT_THRESHOLD, Check
 
 # Bounds what a back end holds in memory, and what a kill can lose.
 _RESPONSES_A_CALL = 256
@@ -32,6 +42,7 @@ class RuleJudge:
     is_generative: bool = False  # A chat model, not a classifier.
     cached_as: Callable[[str], str] = str  # From a rule's text.
     reads_cache: bool = True
+    can_sample: bool = False  # A chat server, which may give words and no probabilities.
 
     def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
         rows = [
@@ -56,13 +67,15 @@ class RuleJudge:
         return Verdicts.stacked(rules, parts)
 
     def for_draw(self, number: int) -> "RuleJudge":
-        """Each draw of a judge that samples is cached apart."""
-        return replace(self, fingerprint=f"{self.fingerprint}, draw {number}")
+        """The same judge at temperature 1. Each draw is cached apart."""
+        back_end: Any = self.back_end
+        fingerprint = f"{self.fingerprint}, draw {number}"
+        return replace(self, back_end=back_end.sampling(), fingerprint=fingerprint)
 
     def _conditions(self, responses: Sequence[Response], rules: Sequence[Rule]) -> list[list[Cell]]:
         """True where a rule applies, None where it does not, and else why that is unknown."""
         stated = conditions_of(rules)
-        unwritten = Prompt("judge/condition").text(part="reply") if stated else ""
+        unwritten = Template("judge/condition").text(part="reply") if stated else ""
         bare = [Response(each.prompt, unwritten) for each in responses]
         judged = self._by_model(bare, [[*stated.values()]] * len(bare))
 
@@ -115,7 +128,7 @@ class RuleJudge:
 
     def _saved(self, answers: dict[str, Answer]) -> dict[str, Answer]:
         """Failures are left out of the cache, so that they are asked again."""
-        gaps.note(cell for cell, _ in answers.values())
+        note_incomplete(cell for cell, _ in answers.values())
         if self.cache:
             found = ((key, finite(cell), cut) for key, (cell, cut) in answers.items())
             self.cache.write({key: (p, cut) for key, p, cut in found if isinstance(p, float | int)})
@@ -123,7 +136,7 @@ class RuleJudge:
 
     def _key(self, rule: Rule) -> str:
         framing = "condition" if isinstance(rule, Condition) else "fault" if rule.is_fault else None
-        framed = [Prompt(f"judge/{framing}").hash] if framing else []
+        framed = [Template(f"judge/{framing}").hash] if framing else []
         return digest([self.fingerprint, self.cached_as(rule.text), *framed])
 
 

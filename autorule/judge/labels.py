@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,10 @@ from autorule.core.chat import Response
 from autorule.core.errors import UsageError
 from autorule.core.files import digest
 from autorule.core.logs import logger
+from autorule.core.readers import Source, name_of, read_records
+from autorule.core.readers.cells import number, plain
 from autorule.core.schema import suggestion
 from autorule.data import to_response
-from autorule.data.numbers import number
-from autorule.data.readers import read_records
-from autorule.data.winners import plain
 from autorule.rules import Rule, RuleSet
 
 FEWEST_ROWS = 10
@@ -35,12 +33,13 @@ class Labels:
     places: list[str]  # Where each response stands in the file.
 
     @classmethod
-    def read(cls, path: Path, rule_set: RuleSet) -> "Labels":
+    def read(cls, source: Source, rule_set: RuleSet) -> "Labels":
         """Rows without a label are left out, as are labels for rules that `select` dropped."""
+        path = name_of(source)
         rules, selection = rule_set.rules, rule_set.selection
         names = _Names(rules, {rule.id for rule in selection.dropped} if selection else set())
         responses, rows, places = [], [], []
-        for where, row in read_records(path, "prompt", "response"):
+        for where, row in read_records(source, "prompt", "response"):
             if not np.isnan(values := names.labels_of(row, where)).all():
                 responses.append(to_response(row["prompt"], row["response"], where))
                 rows.append(values)
@@ -60,7 +59,7 @@ class Labels:
                 f"{path} has too few labelled rows: {len(rows)}. "
                 f"Label at least {FEWEST_ROWS}, and 100 or more for figures that mean something."
             )
-        return cls(str(path), rules, responses, np.array(rows), places)
+        return cls(path, rules, responses, np.array(rows), places)
 
     @property
     def hash(self) -> str:

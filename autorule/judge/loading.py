@@ -1,32 +1,29 @@
 """From its settings to a cached judge, tried on known cases before anything depends on it."""
 
 import secrets
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from autorule.core import gaps
 from autorule.core.chat import ChatEncoder, Response
 from autorule.core.config import JudgeConfig
-from autorule.core.errors import AutoRuleError
+from autorule.core.errors import AutoRuleError, collecting_incomplete
 from autorule.core.files import digest
 from autorule.core.hardware import Detect
 from autorule.core.logs import logger
 from autorule.core.models import Pretrained, is_classifier, load_for_inference
-from autorule.core.overrides import CPU_JUDGE
-from autorule.core.prompts import Prompt
+from autorule.core.resources import Template
+from autorule.core.schema import CPU_JUDGE
 from autorule.judge.backends import statements
-from autorule.judge.backends.chat import ChatJudge
-from autorule.judge.backends.question import Question, QuestionTokenizer
-from autorule.judge.backends.vllm import VllmJudge, prefix_cache_counters
+from autorule.judge.backends.question import CountingJudge, Question, QuestionTokenizer
+from autorule.judge.backends.served import ChatJudge, VllmJudge, prefix_cache_counters
 from autorule.judge.cache import VerdictCache
-from autorule.judge.conditions import questions_of
 from autorule.judge.judging import RuleJudge
 from autorule.judge.student import Student
-from autorule.judge.verdicts import Judge
-from autorule.llm import Endpoint
+from autorule.judge.verdicts import Judge, Verdicts, questions_of
+from autorule.llm import Endpoint, dry_run
 from autorule.rules import Rule, RuleSet
 
 GPU_JUDGE = "Qwen/Qwen3-4B-Instruct-2507"
@@ -59,33 +56,39 @@ def load_judge(
     if student := student_of(settings):
         return _distilled(student, settings, hardware, rules, fallback)
     endpoint = Endpoint(settings, "judge") if settings.url else None
-    back_end, details = _served(endpoint, settings) if endpoint else _in_process(settings, hardware)
+    kind, details, load = _served(endpoint, settings) if endpoint else _local(settings, hardware)
+    cache = VerdictCache.of(settings)
+    is_dry = dry_run.current()
+    back_end = (
+        CountingJudge(kind.cache_name, settings, cache, kind is VllmJudge) if is_dry else load()
+    )
     is_entailment = not endpoint and is_classifier(local_source(settings, hardware).config())
     if is_entailment:
         statements.warn_of_unfit(rules)
     judge = RuleJudge(
         back_end,
         fingerprint=digest([back_end.cache_name, details, judge_settings(settings)]),
-        cache=VerdictCache.of(settings),
+        cache=cache,
+        can_sample=kind is ChatJudge,
         is_remote=endpoint is not None,
         is_generative=not is_entailment,
         cached_as=statements.cached_as if is_entailment else str,
     )
     if settings.startup_check:
         vllm = endpoint if endpoint and endpoint.is_vllm else None
-        with gaps.collected():  # No result depends on these.
+        with collecting_incomplete(), dry_run.step("start-up check"):  # No result depends on these.
             _try_known_cases(
-                at_its_url(judge, settings) if endpoint and not vllm else back_end, vllm
+                _at_its_url(judge, settings) if endpoint and not vllm else back_end, vllm
             )
     return judge
 
 
-def at_its_url(judge: RuleJudge, settings: JudgeConfig) -> RuleJudge:
+def _at_its_url(judge: RuleJudge, settings: JudgeConfig) -> RuleJudge:
     """A host may charge, so it is not checked twice. Another under the same name is."""
     return replace(judge, fingerprint=digest([judge.fingerprint, settings.url]))
 
 
-def known_cases(for_vllm: bool) -> tuple[list[Response], list[Rule]]:
+def _known_cases(for_vllm: bool) -> tuple[list[Response], list[Rule]]:
     """vLLM gets a conversation that it has not seen, or its cache would look better than it is."""
     prompt = f"{_PROMPT} (Ticket {secrets.randbelow(10**9)}.)" if for_vllm else _PROMPT
     responses = [Response(({"role": "user", "content": prompt},), reply) for reply in _REPLIES]
@@ -109,7 +112,7 @@ def judge_identity(settings: JudgeConfig, hardware: Detect) -> str:
 
 def judge_settings(settings: JudgeConfig) -> dict[str, Any]:
     """All that can change a verdict, besides the judge's identity."""
-    prompts = {name: Prompt(f"judge/{name}").hash for name in (settings.layout, "entailment")}
+    prompts = {name: Template(f"judge/{name}").hash for name in (settings.layout, "entailment")}
     fallback = {"fallback": judge_settings(settings.fallback)} if settings.fallback else {}
     return {**settings.outcome_settings(), "prompts": prompts, **fallback}
 
@@ -135,34 +138,59 @@ def _distilled(
     elif settings.fallback and (unknown := student.unknown(rules)):
         logger.info(f"The fallback judge takes {', '.join(rule.id for rule in unknown)}.")
         fallback = load_judge(settings.fallback, hardware, unknown)
+    if dry_run.current():
+        return RuleJudge(_Unloaded(student, fallback))
     on = hardware().with_int8(settings.int8)
     return RuleJudge(DistilledJudge(source, student, settings, on, fallback))
 
 
-def _served(endpoint: Endpoint, settings: JudgeConfig) -> tuple[Judge, list[Any]]:
+@dataclass
+class _Unloaded:
+    """A dry run's stand-in for a distilled judge. Only the rules that it hands on cost anything."""
+
+    student: Student
+    fallback: RuleJudge | None
+    cache_name: str = ""
+
+    def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
+        dry_run.note("A distilled judge is free, and is not counted.")
+        if self.fallback:
+            self.fallback.judge(responses, self.student.unknown(rules))
+        return Verdicts(rules, [[1.0] * len(rules)] * len(responses), [False] * len(responses))
+
+
+# A back end's class, all else that can change its verdicts, and the means to load it.
+_Choice = tuple[Any, list[Any], Callable[[], Judge]]
+
+
+def _served(endpoint: Endpoint, settings: JudgeConfig) -> _Choice:
     if not endpoint.is_vllm or settings.thinking_tokens:
-        return ChatJudge(endpoint, settings), [endpoint.identity]
+        return ChatJudge, [endpoint.identity], lambda: ChatJudge(endpoint, settings)
     judge, card = VllmJudge(endpoint, settings), endpoint.card
-    return judge, [endpoint.identity, card.get("root"), card.get("max_model_len"), judge.block_size]
+    details = [endpoint.identity, card.get("root"), card.get("max_model_len"), judge.block_size]
+    return VllmJudge, details, lambda: judge
 
 
-def _in_process(settings: JudgeConfig, detect: Detect) -> tuple[Judge, list[Any]]:
+def _local(settings: JudgeConfig, detect: Detect) -> _Choice:
     from autorule.judge.backends.causal import CausalJudge
     from autorule.judge.backends.entailment import EntailmentJudge
 
     source, hardware = local_source(settings, detect), detect().with_int8(settings.int8)
     details = [source.identity, "int8" if hardware.int8 else hardware.dtype]
     if is_classifier(source.config()):
-        return EntailmentJudge(source, settings, hardware), details
+        return EntailmentJudge, details, lambda: EntailmentJudge(source, settings, hardware)
     tokenizer = source.chat_tokenizer("judge")
-    model = load_for_inference(source.causal_model, hardware)
-    return CausalJudge(model, tokenizer, settings), details
+
+    def load() -> Judge:
+        return CausalJudge(load_for_inference(source.causal_model, hardware), tokenizer, settings)
+
+    return CausalJudge, details, load
 
 
 def _try_known_cases(judge: Judge | RuleJudge, vllm: Endpoint | None) -> None:
     """Raises if the judge is not answering the question at all."""
     before = prefix_cache_counters(vllm) if vllm else (0, 0)
-    verdicts = judge.judge(*known_cases(vllm is not None))
+    verdicts = judge.judge(*_known_cases(vllm is not None))
     sent, cached = np.subtract(prefix_cache_counters(vllm) if vllm else (0, 0), before)
 
     if (failures := verdicts.failures).total() >= _TRUTH.size / 2:

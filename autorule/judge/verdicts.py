@@ -1,13 +1,14 @@
-"""What every judge returns."""
+"""What a judge is asked and what it returns. A rule's condition never looks at the reply."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from autorule.core.chat import Response
+from autorule.core.chat import Message, Response
 from autorule.core.logs import logger
 from autorule.rules import Rule
 
@@ -16,6 +17,8 @@ Cell = float | str | None  # None where the rule does not apply.
 Answer = tuple[Cell, bool]  # With whether the conversation was cut to get it.
 Answers = dict[tuple[int, int], Answer]  # By the numbers of the response and the rule.
 _FEWEST_FOR_A_PATTERN = 20
+
+_CONJUNCTION = re.compile(r"^(?:only )?(?:when(?:ever)?|if)\s+", re.IGNORECASE)
 
 
 class Verdicts:
@@ -131,3 +134,30 @@ class ServedJudge(Judge, Protocol):
     def arriving(
         self, responses: Sequence[Response], rules: Sequence[Rule]
     ) -> Iterator[Answers]: ...
+
+
+class Condition(Rule):
+    """A rule's `when`, as a back end is asked it."""
+
+    @classmethod
+    def of(cls, statement: str) -> "Condition":
+        return cls.model_validate(_CONJUNCTION.sub("", statement))
+
+
+def conditions_of(rules: Iterable[Rule]) -> dict[str, Condition]:
+    """Those that need a model, by their wording."""
+    return {rule.when: Condition.of(rule.when) for rule in rules if isinstance(rule.when, str)}
+
+
+def judged_rules(rules: Iterable[Rule]) -> list[Rule]:
+    """Those that no exact check settles, as a model is asked them."""
+    return [rule.unconditional for rule in rules if rule.check is None]
+
+
+def questions_of(rules: Sequence[Rule]) -> list[Rule]:
+    """All that a model is asked for these rules."""
+    return [*judged_rules(rules), *conditions_of(rules).values()]
+
+
+def last_user_message(prompt: Sequence[Message]) -> str:
+    return next((each["content"] for each in reversed(prompt) if each["role"] == "user"), "")

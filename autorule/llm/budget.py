@@ -14,6 +14,7 @@ from typing import Any
 
 from autorule.core.config import Price
 from autorule.core.errors import AutoRuleError, UsageError
+from autorule.core.logs import process_count
 from autorule.llm.replies import MALFORMED, Reply, price_key, usage
 
 _GO_ON = "Every answer so far is saved, and the same command continues."
@@ -147,13 +148,26 @@ _current: ContextVar[Budget | None] = ContextVar("budget", default=None)
 
 
 def current() -> Budget:
-    """Outside a command, there is no cap."""
+    """Unless one was asked for, there is no cap."""
     return _current.get() or Budget()
 
 
-def begin(budget: Budget) -> None:
-    """For the endpoints that are opened in this context from now on."""
-    _current.set(budget)
+@contextmanager
+def keeping_to(budget: Budget) -> Iterator[Budget]:
+    """For the endpoints that are opened within. They keep to it for as long as they are used."""
+    token = _current.set(budget)
+    try:
+        yield budget
+    finally:
+        _current.reset(token)
+
+
+def shared_out(max_calls: int | None, max_cost: float | None) -> Budget:
+    """Under a launcher, each process keeps to its share."""
+    if min(max_calls or 0, max_cost or 0) < 0:
+        raise UsageError("A cap on calls or cost cannot be negative. Give 0 or more.")
+    ranks = process_count()
+    return Budget(max_calls and max_calls // ranks, max_cost and max_cost / ranks)
 
 
 def money(amount: float) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
-from autorule.llm.branches import shared_prefix_length
+from autorule.llm.tree_attention import shared_prefix_length
 
 ATTENTION = "autorule_continuous"
 

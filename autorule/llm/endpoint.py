@@ -15,11 +15,10 @@ import httpx
 import tenacity
 
 from autorule.core.config import ServedModelConfig
-from autorule.core.errors import AutoRuleError, RequestError, UsageError, first_line
+from autorule.core.errors import TEMPORARY, AutoRuleError, RequestError, UsageError, first_line
 from autorule.core.files import digest, parse_json
-from autorule.core.gaps import TEMPORARY
 from autorule.core.logs import logger
-from autorule.core.overrides import merged
+from autorule.core.schema import merged
 from autorule.llm import budget
 from autorule.llm.replies import MALFORMED, PassingError, Reply, flag
 
@@ -39,7 +38,7 @@ class Endpoint:
     """A server and the model on it. `role` is the config section that names them."""
 
     def __init__(self, config: ServedModelConfig, role: str) -> None:
-        self._config, self.role = config, role
+        self._config, self.role, self.price = config, role, config.price
         self._key = config.api_key(role)
         self._budget = budget.current()  # Now, since worker threads have contexts of their own.
         self._budget.admit(role, config.price)

@@ -11,8 +11,8 @@ from autorule.core.chat import THINK_CLOSE, THINK_OPEN, ChatEncoder, Message, sp
 from autorule.core.hardware import Hardware
 from autorule.core.models import Pretrained, by_length, context_length, load_for_inference
 from autorule.llm import continuous
-from autorule.llm.branches import supports_branches
 from autorule.llm.generation import Generation, OnToken, Sampling
+from autorule.llm.tree_attention import supports_tree_attention
 
 _PADDED_BATCH_TOKENS = 131072  # Bounds a batch's key-value cache.
 
@@ -34,7 +34,7 @@ class LocalModel:
         self._context = context_length(self._model.config, self._encoder.tokenizer)
         self._stop_ids = end_of_turn_ids(self._model, self._encoder.tokenizer)
         self._end_of_thinking = self._encoder.tokens(f"\n{THINK_CLOSE}\n")
-        self._is_continuous = hardware.device == "cpu" and supports_branches(self._model)
+        self._is_continuous = hardware.device == "cpu" and supports_tree_attention(self._model)
         if self._is_continuous:
             self._model.set_attn_implementation(continuous.ATTENTION)
 

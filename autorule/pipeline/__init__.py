@@ -1,1 +1,1 @@
-"""The method assembled: the table of stages, their runner, and the public functions."""
+"""The method assembled: the table of stages, their settings and their runner."""

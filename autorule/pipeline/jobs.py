@@ -1,23 +1,34 @@
-"""What each command runs: which stages, on which rules, into which directory."""
+"""What each command runs: which stages, on which rules, into which directory.
 
-from collections.abc import Callable, Sequence
+Stages run in order under the run's lock, and those that are already finished are skipped.
+"""
+
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+from autorule.core import migrations
 from autorule.core.config import Config
-from autorule.core.errors import UsageError
-from autorule.core.launcher import Launcher
-from autorule.core.logs import logger
-from autorule.core.run import Run
+from autorule.core.errors import AutoRuleError, UsageError, collecting_incomplete
+from autorule.core.hardware import Launcher
+from autorule.core.logs import is_main_process, logger
+from autorule.core.models import hide_brief_progress_bars, release_memory
+from autorule.core.run import STAGES, Fingerprint, Run, StageFolder
+from autorule.curation.inspection import Power
 from autorule.data import Splits, dataset_name, load_splits
-from autorule.data.inspection import Power
 from autorule.judge import judge_identity
-from autorule.llm import Endpoint
-from autorule.llm.forecast import Forecast
-from autorule.pipeline.runner import Runner
-from autorule.pipeline.settings import check_split
-from autorule.pipeline.stages import TABLE, TRAINING
+from autorule.llm import Endpoint, dry_run
+from autorule.pipeline.settings import check_split, save_config, save_split
+from autorule.pipeline.stages import TABLE, TRAINING, Stage
+from autorule.report import write_model_card
 from autorule.rules import RuleSet, ruleset
+
+_MAKE_THE_REWARD = ("extract", "select", "distill")
 
 
 def load_data(config: Config, rows: Any = None) -> Splits:
@@ -34,84 +45,89 @@ def announce_power(splits: Splits, config: Config) -> Power:
 
 
 def run_for(name: str, config: Config, splits: Splits | None, out: str | None) -> Run:
-    """With no `out` it is named for the recipe: the same command continues, another starts anew."""
+    """With no `out`, its name has the fingerprint, so that only the same command continues it."""
     if out:
         return Run(out)
     subject = splits.name if splits else dataset_name(config.eval.source or "prompts")
-    recipe = TABLE[name].build(config, splits, Run(".")).recipe()
-    return Run(f"runs/{name}-{subject}-{recipe.hash[:8]}")
+    fingerprint = TABLE[name].build(config, splits, Run(".")).fingerprint()
+    return Run(f"runs/{name}-{subject}-{fingerprint.hash[:8]}")
 
 
 def run_one(name: str, config: Config, splits: Splits | None, run: Run) -> None:
+    if dry_run.current():
+        _count_calls(name, config, splits, run)
+        dry_run.end()
     Runner(run, splits).execute({name: (TABLE[name].build(config, splits, run), config)})
 
 
-def foresee(
-    name: str, config: Config, splits: Splits | None, run: Run, forecast: Forecast | None = None
-) -> Forecast:
-    """The calls that a stage has yet to make."""
-    forecast, stage = forecast or Forecast(), TABLE[name].build(config, splits, run)
+def _count_calls(name: str, config: Config, splits: Splits | None, run: Run) -> None:
+    """Run the stage in a scratch copy of the run, which has the answers that are saved."""
     if splits:
         check_split(run, splits, config)
-    if Runner(run, splits).is_needed(name, run.stage(name), stage.recipe(), config):
-        stage.foresee(forecast)
-    else:
-        forecast.note(f"{name} is already finished.")
-    return forecast
+    fingerprint = TABLE[name].build(config, splits, run).fingerprint()
+    if not Runner(run, splits).is_needed(name, run.stage(name), fingerprint, config):
+        dry_run.note(f"{name} is already finished.")
+        return
+    with tempfile.TemporaryDirectory(prefix="autorule-") as scratch:
+        for entry in run.path.glob("*"):
+            if entry in (run.stage(name).path, run.rule_versions):  # All that a stage writes to.
+                shutil.copytree(entry, Path(scratch, entry.name))
+            else:
+                Path(scratch, entry.name).symlink_to(entry.absolute())
+        TABLE[name].build(config, splits, Run(scratch)).execute()
 
 
-def foresee_all(config: Config) -> Forecast:
-    """Each stage's calls, as far as its rules and replies can be known."""
-    splits, run, forecast = load_data(config), Run(str(config.out)), Forecast()
-    wanted = [
-        name for name in ("extract", "select", "audit", "eval") if TABLE[name].is_wanted(config)
-    ]
-    for name in wanted:
+def _count_all_calls(config: Config, splits: Splits, run: Run) -> None:
+    """Each stage's, as far as its rules and replies can be known."""
+    asking = ("extract", "select", "audit", "eval")
+    for name in [name for name in asking if TABLE[name].is_wanted(config)]:
         if name == "eval" and not run.stage("grpo").finished:
-            forecast.note("`autorule train --dry-run` counts GRPO's calls. Evaluation follows it.")
+            dry_run.note("`autorule train --dry-run` counts GRPO's calls. Evaluation follows it.")
             break
-        foresee(name, config, splits, run, forecast)
+        _count_calls(name, config, splits, run)
         if TABLE[name].writes == "rules.yaml":
             if not run.stage(name).finished:
-                forecast.note(f"The later stages can be counted once {name} has made the rules.")
+                dry_run.note(f"The later stages can be counted once {name} has made the rules.")
                 break
             config = config.with_values({"rules": TABLE[name].result(run)})
-    return forecast
 
 
-def run_all(config: Config, after: Callable[[str, Run], None], accept_changes: bool) -> Run:
+def run_all(
+    config: Config, rows: Any, after: Callable[[str, Run], None], accept_changes: bool
+) -> Run:
     """Every stage. `after` is told as each one ends, so that results can be shown at once."""
     run = Run(str(config.out))
+    if dry_run.current():
+        _count_all_calls(config, load_data(config, rows), run)
+        dry_run.end()
     if config.intro and not run.stage("eval").finished:
         logger.info(config.intro.strip() + "\n")
     names = [name for name, entry in TABLE.items() if entry.is_wanted(config)]
     rule_file = run.extracted_rules if config.rules is None else _checked(config.rules)
-    _run_stages(names, config.with_values({"rules": rule_file}), accept_changes, after)
+    _run_stages(names, config.with_values({"rules": rule_file}), rows, accept_changes, after)
     return run
 
 
-def evaluation(config: Config, out: str | None) -> tuple[Splits | None, Run]:
-    out = out or (None if config.eval.policies else config.out)  # A run's own policies stay in it.
-    asks_own = config.data.source and not config.eval.source
-    splits = load_splits(config.data, config.seed, for_training=False) if asks_own else None
-    return splits, run_for("eval", config, splits, out)
-
-
-def train(config: Config, stage: str | None, stop_after: str | None, accept_changes: bool) -> Path:
+def train(
+    config: Config, rows: Any, stage: str | None, stop_after: str | None, accept_changes: bool
+) -> Path:
     """One training stage, or all that the config enables. Returns the last one's result."""
     names, config = _training_job(config, stage, stop_after)
     run = Run(str(config.out))
     if not names:
         return run.path
-    _run_stages(names, config, accept_changes)
+    _run_stages(names, config, rows, accept_changes)
     result = TABLE[names[-1]].result(run)
     return result if result.exists() else result.parent
 
 
-def plan_training(config: Config, stage: str | None, launcher: Launcher) -> dict[str, Any]:
+def plan_training(
+    config: Config, rows: Any, stage: str | None, launcher: Launcher, accept_changes: bool
+) -> dict[str, Any]:
     """What `train` would check and do under that launcher. Loads no weights, writes nothing."""
     names, config = _training_job(config, stage, None)
-    splits, run = load_data(config), Run(str(config.out))
+    _upgrades(names, config, accept_changes)
+    splits, run = load_data(config, rows), Run(str(config.out))
     check_split(run, splits, config)
     stages = {name: TABLE[name].build(config, splits, run, launcher) for name in names}
     return {name: each.plan() for name, each in stages.items()}
@@ -155,14 +171,29 @@ def _checked(rules: str | Path) -> Path:
     return ruleset.find(rules)
 
 
+def _upgrades(names: Sequence[str], config: Config, accept_changes: bool) -> list[str]:
+    """How GRPO would differ from what an earlier release's settings ask. It must be accepted."""
+    run = Run(str(config.out))
+    if "grpo" not in names or (folder := run.stage("grpo")).finished:
+        return []
+    begun = folder.recorded() if folder.has_work else {}
+    changes = migrations.grpo_changes(config.retired, begun, run.chosen_length.exists())
+    if changes and not accept_changes:
+        raise migrations.refusal(changes, "To go on without those keys, pass --accept-changes.")
+    return changes
+
+
 def _run_stages(
     names: Sequence[str],
     config: Config,
+    rows: Any,
     accept_changes: bool,
     after: Callable[[str, Run], None] = lambda name, run: None,
 ) -> None:
     # Everything that can be checked is checked first, not hours in.
-    splits, run = load_data(config), Run(str(config.out))
+    splits, run = load_data(config, rows), Run(str(config.out))
+    upgrades = _upgrades(names, config, accept_changes)
+    config = config.model_copy(update={"retired": {}}) if upgrades else config
     waiting = [TABLE[name] for name in names if not run.stage(name).finished]
     if TABLE["select"] in waiting:
         announce_power(splits, config)
@@ -176,4 +207,130 @@ def _run_stages(
         stages[name] = TABLE[name].build(config, splits, run), config
         if TABLE[name].writes == "rules.yaml":
             config = config.with_values({"rules": TABLE[name].result(run)})
-    Runner(run, splits, after, accept_changes).execute(stages)
+    Runner(run, splits, after, accept_changes, upgrades).execute(stages)
+
+
+@dataclass(frozen=True)
+class Runner:
+    run: Run
+    splits: Splits | None  # None where the stage reads no pairs of the run's.
+    after: Callable[[str, Run], None] = lambda name, run: None
+    accept_changes: bool = False
+    upgrades: Sequence[str] = ()  # Accepted, for GRPO's record.
+
+    def execute(self, stages: dict[str, tuple[Stage, Config]]) -> None:
+        """Empties `stages` as it goes, so that each one's models are freed for the next."""
+        hide_brief_progress_bars()
+        names = list(stages)
+        with self.run.locked():
+            config = stages[names[0]][1]
+            is_own_data = bool(self.splits and check_split(self.run, self.splits, config))
+
+            @cache
+            def remember() -> None:
+                save_config(self.run, config, names, keeps_data=not is_own_data)
+                if self.splits and is_own_data:
+                    save_split(self.run, self.splits)
+
+            untried: set[str] = set()  # Stages that, if incomplete, have had no second chance.
+            for number, name in enumerate(names, 1):
+                title = f"[{number}/{len(names)}] {name}"
+                if name == "grpo":
+                    self._require_whole_rules(untried)
+                if not self.run.stage(name).finished:
+                    untried.add(name)
+                self._execute_one(name, title, *stages.pop(name), remember)
+                if is_main_process():
+                    self.after(name, self.run)
+                release_memory()
+
+    def _execute_one(
+        self, name: str, title: str, stage: Stage, config: Config, remember: Callable[[], None]
+    ) -> None:
+        folder, fingerprint = self.run.stage(name), stage.fingerprint()
+        is_needed = self.is_needed(name, folder, fingerprint, config)
+        _wait_for_all_ranks()  # Every rank must decide before the first one writes.
+        if not is_needed:
+            logger.info(f"{title}: already finished.")
+            return
+        logger.info(f"\n{title}")
+        remember()
+        folder.accept(self.upgrades if name == "grpo" else ())
+        folder.start(fingerprint)
+        if is_main_process() or TABLE[name].on_every_rank:
+            self._complete(name, stage, fingerprint, folder)
+        _wait_for_all_ranks()
+
+    def _complete(
+        self, name: str, stage: Stage, fingerprint: Fingerprint, folder: StageFolder
+    ) -> None:
+        if is_main_process() and folder.unanswered and name in _MAKE_THE_REWARD:
+            for later in _built_on(name):
+                self.run.stage(later).reopen()
+        with collecting_incomplete() as found:
+            counts = stage.execute()._asdict()
+        missed = 0 if name == "grpo" else len(found)  # It waits out an outage by itself.
+        folder.finish(fingerprint, {key: n for key, n in counts.items() if n is not None}, missed)
+        if name in ("grpo", "eval") and is_main_process() and self.run.stage("grpo").finished:
+            write_model_card(self.run)
+        if missed:
+            logger.warning(
+                f"{name} is incomplete: {missed} answers were lost to an outage. "
+                "Run the same command again, and it asks only for those."
+            )
+
+    def _require_whole_rules(self, untried: Collection[str]) -> None:
+        """Training cannot be mended afterwards. What outlasts a rerun must not block it."""
+        for name in _MAKE_THE_REWARD:
+            if self.run.stage(name).unanswered and not self.run.stage("grpo").has_work:
+                if name in untried:
+                    raise AutoRuleError(
+                        f"GRPO has not begun, since {name} is incomplete. Run the command again."
+                    )
+                logger.warning(f"{name} is still incomplete, and GRPO trains on what it has.")
+
+    def is_needed(
+        self, name: str, folder: StageFolder, fingerprint: Fingerprint, config: Config
+    ) -> bool:
+        grpo = self.run.stage("grpo")
+        is_under_way = grpo.last_checkpoint and not grpo.finished
+        is_measured = name in ("select", "audit") and folder.finished
+        had_none = is_measured and "reward_model" not in folder.record()["models"]
+        if had_none and not config.reward_model.model:  # The run may have trained one since.
+            fingerprint = fingerprint.without("reward_model")
+        if name == "audit" and folder.finished:  # Nothing is built on it, and it is kept.
+            audited = folder.record()["inputs"]["rules"]
+            if audited != fingerprint.inputs["rules"]:
+                return True
+            if (
+                self.run.audited_rules.exists()
+                and RuleSet.load(self.run.audited_rules).hash != audited
+            ):
+                logger.warning(
+                    f"{self.run.audited_rules} only records what was audited, so its edits are "
+                    f"not used. Make them in {config.rules}."
+                )
+        is_new = not folder.finished or folder.differs(fingerprint)
+        if name == "rm" and config.reward_model.model and is_under_way and is_new:
+            if self.accept_changes:  # A ready one is only standardised, so no training is lost.
+                return True
+            raise UsageError(
+                f"{grpo.path} has checkpoints made with another reward model than "
+                f"{config.reward_model.model}, or other data for it. "
+                "To resume with the new reward, pass --accept-changes."
+            )
+        is_needed = folder.needs_running(fingerprint, accept_changes=self.accept_changes)
+        is_settled = name in _MAKE_THE_REWARD and folder.unanswered and grpo.has_work
+        return is_needed and not is_settled
+
+
+def _built_on(name: str) -> list[str]:
+    """The stages before GRPO that read the rules which this one writes."""
+    between = STAGES[STAGES.index(name) + 1 : STAGES.index("grpo")]
+    return [each for each in between if "rules" in TABLE[each].reads]
+
+
+def _wait_for_all_ranks() -> None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        distributed.barrier()

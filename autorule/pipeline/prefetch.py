@@ -40,7 +40,7 @@ def _models(config: Config, for_gpu: bool, with_teacher: bool) -> Iterator[Pretr
     if (fallback := config.judge.fallback) and (fallback.model or not fallback.url):
         yield local_source(fallback, hardware)
     if config.distill.enabled:
-        from autorule.training.distillation import Encoder
+        from autorule.judge.distillation import Encoder
 
         yield Pretrained(Encoder.chosen(config.distill, hardware()).name)
     if with_teacher:

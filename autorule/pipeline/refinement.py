@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from autorule.audit.selection import Selected, Selection
 from autorule.core.config import Config
 from autorule.core.logs import logger
-from autorule.core.run import Recipe, Run
+from autorule.core.run import Fingerprint, Run
 from autorule.data import Split, Splits
 from autorule.extraction.stage import Extraction, NoRulesError
-from autorule.llm.forecast import Forecast
 from autorule.rules import Rule, RuleSet
+from autorule.selection.stage import Selected, Selection
 
 
 class RefinedSelection:
@@ -18,18 +17,12 @@ class RefinedSelection:
         self._selection = Selection(config, splits, run)
         self._teaching = None
         if config.select.refine:
-            self._teaching = Extraction(config, splits, run, run.stage("select").path).recipe()
+            self._teaching = Extraction(config, splits, run, run.stage("select").path).fingerprint()
 
-    def recipe(self) -> Recipe:
-        own, teaching = self._selection.recipe(), self._teaching
+    def fingerprint(self) -> Fingerprint:
+        own, teaching = self._selection.fingerprint(), self._teaching
         train = {"train": self._splits.train.hash}
         return own.extended(teaching.settings, train, teaching.models) if teaching else own
-
-    def foresee(self, forecast: Forecast) -> None:
-        self._selection.foresee(forecast)
-        for number in range(1, self._config.select.refine + 1):
-            folder = self._run.refinement_round(number)
-            Extraction(self._config, self._splits, self._run, folder).foresee(forecast)
 
     def execute(self) -> Selected:
         added = 0

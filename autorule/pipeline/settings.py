@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from autorule.core import resources
-from autorule.core.config import Config, read_settings
+from autorule.core.config import FORM_TERMS, Config, RewardConfig, read_settings
 from autorule.core.errors import UsageError
 from autorule.core.files import read_versioned, write_atomic, write_json
 from autorule.core.logs import is_main_process, logger
-from autorule.core.overrides import MODEL_ROLES, merged, nested, overlay
 from autorule.core.run import FORMAT, STAGES, Run
-from autorule.core.schema import dump_yaml
+from autorule.core.schema import MODEL_ROLES, dump_yaml, merged, nested, overlay
 from autorule.data import Splits
 from autorule.data.sources import is_named_source, own_data
+from autorule.pipeline.stages import TABLE, TRAINING
 from autorule.rules import RuleSet
 
 Values = dict[str, Any]
@@ -70,12 +70,12 @@ def load_config(
     overrides: Mapping[str, Any],
     *,
     stage: str = "grpo",
-    recipe: str | None = None,
+    default: str | None = None,
     for_gpu: bool = False,
 ) -> Config:
     """`stage` is the first that the command runs, which decides the rules that a run lends it.
 
-    A command that trains has a `recipe`: the file for a new run, if none is named. Its run is then
+    A command that trains has a `default`: the file for a new run, if none is named. Its run is then
     named after the file, unless `out` is set.
     """
     overrides = {
@@ -88,20 +88,18 @@ def load_config(
         return Config.parse(values, str(file))
 
     continues = "out" in overrides and Run(overrides["out"]).exists
-    file = file or (None if continues else recipe)
+    file = file or (None if continues else default)
     named = read_settings(file, overrides, for_gpu)
     out = overrides.get("out") or named.get("out")
-    if recipe and not out:
+    if default and not out:
         out = Path("runs") / Path(str(file)).stem
     if out and (run := Run(str(out))).exists:
         own = _stored(run, stage, overrides)
-        if recipe and not file and not Config.parse(own, str(run.config)).policy.model:
+        if default and not file and not Config.parse(own, str(run.config)).policy.model:
             own = _with_training_defaults(own, overrides, for_gpu)
         if file and run.has_work and _is_bundled(file):
-            named = read_settings(_edition(file, run, overrides, for_gpu), overrides, for_gpu)
-            # Its data and seed are only defaults.
-            named = {key: value for key, value in named.items() if key not in ("data", "seed")}
-        # A stage's settings fit together, so two recipes for one stage are never mixed.
+            own, named = _beside_bundled(run, own, named, str(file))
+        # A stage's settings fit together, so two configs for one stage are never mixed.
         named = overlay({key: own[key] for key in own.keys() - (named.keys() & STAGES)}, named)
     values = overlay(named, nested({**overrides, **({"out": out} if out else {})}))
     return Config.parse(values, str(file or "settings"))
@@ -118,6 +116,7 @@ def save_config(run: Run, config: Config, running: Collection[str], keeps_data: 
     if _is_made_by(run, values["rules"]):  # Only the rules that the user brought are a setting.
         values["rules"] = before.get("rules")
     values = _with_paths(values, lambda path: _absolute(path) if _exists(path) else path)
+    values = {key: value for key, value in values.items() if value or key != "retired"}
     write_atomic(run.config, dump_yaml({**values, "out": _absolute(run.path)}))
 
 
@@ -242,30 +241,26 @@ def _exists(path: str) -> bool:
     return os.path.exists(whole := _absolute(path)) or any(glob.iglob(whole, recursive=True))
 
 
-def _edition(file: str | Path, run: Run, overrides: Mapping[str, Any], for_gpu: bool) -> Path:
-    """Of a bundled config's editions, the one that the run's work is most like.
+def _beside_bundled(run: Run, own: Values, bundled: Values, name: str) -> tuple[Values, Values]:
+    """The run's own config decides, since a release may change a bundled one.
 
-    A release may improve a recipe, but the same command must not change a run's rules or reward.
+    That gives only what no stage has used yet and, once training has begun, what the run left out.
     """
-    latest, stored = resources.resolve(file, "pipelines"), Config.load(run.config)
-    earlier = resources.bundled("pipelines").glob(f"earlier/{latest.stem}-*.yaml")
-    has_trained = any(run.stage(name).path.exists() for name in ("sft", "rm", "grpo"))
-    has_scored = any(run.stage(name).finished for name in ("select", "audit", "eval"))
-    settled = [name for name in ("extract", "select") if run.stage(name).finished or has_trained]
-    settled += ("judge", "sft", "rm", "reward", "grpo") if has_trained else ()
-
-    def likeness(edition: Path) -> tuple[bool, int]:
-        config = Config.load(edition, overrides, for_gpu)
-        scores_hold = config.reward.outside_training() == stored.reward.outside_training()
-        alike = sum(
-            value == getattr(getattr(stored, section), key)
-            for section in settled
-            for key, value in getattr(config, section)
+    begun = [entry for entry in TABLE.values() if run.stage(entry.name).has_work]
+    settled = {"data", "seed", *(section for entry in begun for section in entry.settings)}
+    has_trained = any(entry.name in TRAINING for entry in begun)
+    in_use = set(Config.parse(own, str(run.config)).changed()) if has_trained else set()
+    taken = {key: value for key, value in bundled.items() if key not in settled | in_use}
+    if "reward" in settled and not run.stage("grpo").has_work and "reward" not in in_use:
+        terms = {key: v for key, v in bundled.get("reward", {}).items() if key in FORM_TERMS}
+        taken["reward"] = RewardConfig().model_dump(include=set(FORM_TERMS)) | terms
+    whole = Config.parse(overlay(own, bundled), name)
+    kept = Config.parse(overlay(own, taken), name)
+    if differing := [key for key in bundled if getattr(whole, key) != getattr(kept, key)]:
+        logger.info(
+            f"{run.path} keeps its own settings, not {name}'s, for: {', '.join(differing)}."
         )
-        # Untrained, it may take any recipe under which its scores still hold.
-        return has_scored and not has_trained and scores_hold, alike
-
-    return max([latest, *sorted(earlier, reverse=True)], key=likeness)
+    return own if has_trained else {**own, "retired": {}}, taken
 
 
 def _is_bundled(file: str | Path) -> bool:

@@ -7,14 +7,14 @@ from pkgutil import resolve_name
 from typing import Any, Protocol
 
 from autorule.core.config import Config
-from autorule.core.run import Recipe, Run
+from autorule.core.run import Fingerprint, Run
 from autorule.rules import RuleSet
 
 
 class Stage(Protocol):
     """Built from a config, the splits and the run. That checks settings, and loads no weights."""
 
-    def recipe(self) -> Recipe:
+    def fingerprint(self) -> Fingerprint:
         """Called once the stages before it have finished."""
 
     def execute(self) -> Any:

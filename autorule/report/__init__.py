@@ -9,19 +9,16 @@ import jinja2
 
 from autorule.core.files import write_atomic
 from autorule.core.run import Run
-from autorule.report import charts, explorer
-from autorule.report.card import write_model_card
-from autorule.report.verdict import verdict_on
+from autorule.report import page
+from autorule.report.verdict import verdict_on, write_model_card
 from autorule.report.view import RunView
 
-__all__ = ["write_model_card", "write_report"]
+__all__ = ["write_model_card", "write_page"]
 
 _HERE = Path(__file__).parent
 
 
-def write_report(
-    runs: Sequence[Run], output: Path | None = None, *, with_text: bool = True
-) -> Path:
+def write_page(runs: Sequence[Run], output: Path | None = None, *, with_text: bool = True) -> Path:
     views = [RunView(run, with_text) for run in runs]
     for view in views:
         if sum(other.run.path.resolve().name == view.name for other in views) > 1:
@@ -34,20 +31,20 @@ def write_report(
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
-    collections = explorer.collections(views) if with_text else []
+    collections = page.collections(views) if with_text else []
     files = ["page.js", *(["marks.js", "explorer.js"] if collections else [])]
     script = "\n".join((_HERE / name).read_text(encoding="utf-8") for name in files)
-    page = environment.get_template("page.html.jinja").render(
+    html = environment.get_template("page.html.jinja").render(
         views=views,
         with_text=with_text,
         verdict_on=verdict_on,
         collections=collections,
-        charts=charts.training_charts(views),
+        charts=page.training_charts(views),
         style=(_HERE / "page.css").read_text(encoding="utf-8"),
         script=script,
         # The page's policy lets this one script run, and nothing else load.
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
     path = output or runs[0].report
-    write_atomic(path, page)
+    write_atomic(path, html)
     return path

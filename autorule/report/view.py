@@ -4,6 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from autorule.core import migrations
 from autorule.core.errors import UsageError
 from autorule.core.files import read_jsonl, read_versioned
 from autorule.core.run import FORMAT, STAGES, Run
@@ -24,17 +25,17 @@ class RunView:
             name: run.stage(name).record() for name in STAGES if run.stage(name).finished
         }
         self.unfinished = [n for n in STAGES if run.stage(n).path.is_dir() and n not in self.stages]
-        self.unfinished += [f"{n} (incomplete)" for n in self.stages if run.stage(n).gaps]
+        self.unfinished += [f"{n} (incomplete)" for n in self.stages if run.stage(n).unanswered]
         self.audit, self.evaluation = self._metrics("audit"), self._metrics("eval")
         self.steps = _rows(run.stage("grpo").metrics_log)
         self.warnings = _rows(run.warnings)
 
     @cached_property
     def training(self) -> Row:
-        """How GRPO ended. An unfinished stage has only its log, and so has an older run."""
+        """How GRPO ended. An unfinished stage has only its log."""
         logged = max((row["step"] for row in self.steps), default=0)
-        recorded = self.run.stage("grpo").metrics.is_file() and self._metrics("grpo")
-        return recorded or {"steps": logged, "kept_step": logged, "stopped_by": None}
+        recorded = self.run.stage("grpo").metrics.is_file()
+        return migrations.grpo_ending(self._metrics("grpo") if recorded else None, logged)
 
     @cached_property
     def rule_set(self) -> RuleSet | None:
@@ -67,7 +68,7 @@ class RunView:
 
     @property
     def evaluated_rules(self) -> Path | None:
-        """Runs of the first release keep no copy beside the evaluation."""
+        """Whichever of the run's rule files the evaluation used."""
         wanted = self.stages["eval"]["inputs"].get("rules")
         files = [self.run.eval_rules, *self._rule_files]
         return next((f for f in files if f.is_file() and RuleSet.load(f).hash == wanted), None)

@@ -1,131 +1,72 @@
-"""The reward's whole formula. Training, the server, the audit and `score` all call it."""
+"""The reward's whole formula, and its results as rows to print and metrics to log.
 
-from collections.abc import Sequence
+A reply's reward never depends on the others in its batch.
+"""
+
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from autorule.core.chat import Response
-from autorule.core.stats import prompt_numbers
-from autorule.core.words import sentences, words
+from autorule.core.config import RewardConfig
 from autorule.judge import Verdicts
-from autorule.reward.scores import Scores
+from autorule.judge.verdicts import Cell
+from autorule.rules import Rule
 
-_LEAST_NEED = 0.15  # A rule that every reply meets must still be worth keeping.
-_MOST_EXCESS = 0.08  # A choice of words counts in full, and a lost sentence no more than that.
-_RIDGE = 0.1  # Rules that always pass, or pass together, have no length of their own.
 _VETO_MARGIN = 10  # Below the worst that rules can do. It leaves room for the reward model.
 
 
-@dataclass(frozen=True)
-class Coefficients:
-    alpha: float
-    beta: float
-    max_missing: float  # The share of its verdicts that a reply may lack.
-    mean: float  # Of the reward model's raw scores,
-    std: float  # as is this,
-    floor: float | None  # and this is one of them.
-    free_tokens: int | None  # A longer reply pays the length penalty.
-    probabilities: bool = False  # A rule counts by how likely it is met, not as 0 or 1.
-    credit_truncated: bool = True
-    relative_length: float = 0
-    favour_unmet: bool = False
-    length_in: str = "tokens"
-    excess_length: float = 0
-    fluency: float = 0
-    risk_seeking: float = 0
-    charge_padding: bool = False
-    credit_repeats: bool = True
+class Scale(NamedTuple):
+    """Of the reward model's raw scores."""
+
+    mean: float = 0
+    std: float = 1
+    floor: float | None = None
 
 
-class Lengths(NamedTuple):
-    free: float = 0  # Nothing is gained by being shorter than this, in the unit of `length_in`.
-    limit: int | None = None  # A reply that reaches this many tokens is truncated.
+class Form(NamedTuple):
+    """Each reply's form. A measure that no term needs is left at a value that costs nothing."""
 
-
-class Rollouts(NamedTuple):
-    """What only a trainer knows of each reply."""
-
-    tokens: np.ndarray
-    texts: Sequence[str]
-    groups: np.ndarray  # Equal for replies to one prompt.
-    lengths: Lengths
-    fluency: np.ndarray | float = 0  # Below 0 by how far its tokens surprise the starting policy.
-
-    @classmethod
-    def of(
-        cls, responses: Sequence[Response], tokens: Sequence[int], lengths: Lengths
-    ) -> "Rollouts":
-        groups = prompt_numbers([each.prompt for each in responses])
-        return cls(np.array(tokens), [each.text for each in responses], groups, lengths)
-
-    def measured_in(self, unit: str) -> np.ndarray:
-        if unit == "tokens":
-            return self.tokens
-        return np.array([text_length(text, unit) for text in self.texts])
-
-    def usual(self, values: np.ndarray) -> np.ndarray:
-        """For each reply, the mean of its group's rows."""
-        sums = np.zeros((self.groups.max() + 1, *values.shape[1:]))
-        np.add.at(sums, self.groups, values)
-        return (sums.T / np.bincount(self.groups)).T[self.groups]
-
-
-def text_length(text: str, unit: str) -> int:
-    """Letters include digits. By characters, a policy can learn to leave out spaces."""
-    return len(text) if unit == "characters" else sum(map(str.isalnum, text))
+    is_truncated: np.ndarray | bool = False
+    repeats: np.ndarray | bool = False
+    length: np.ndarray | float = 1  # In chosen replies of the mean length.
+    overrun: np.ndarray | float = 0  # Tokens beyond `grpo.length_penalty`, as a share of it.
 
 
 def reward(
-    verdicts: Verdicts, raw: np.ndarray | None, rollouts: Rollouts | None, c: Coefficients
-) -> Scores:
-    """standardised model score + alpha * (credit - penalties) + beta - length penalty + fluency
+    verdicts: Verdicts, raw: np.ndarray | None, form: Form, scale: Scale, settings: RewardConfig
+) -> "Scores":
+    """standardised model score + alpha * (credit - penalties) + beta - overrun / 2
 
-    credit = rules met * [above the floor] * [not truncated] * [no repeat] * brevity * economy
+    credit = rules met * [above the floor] * [not truncated] * [no repeat] * brevity
 
-    `raw` is the reward model's score of each reply. A term whose input is None is left out. What
-    withholds credit forgives no penalty, and a vetoed reply gets less than any other can.
+    `raw` is the reward model's score of each reply, if there is one. What withholds credit
+    forgives no penalty, and a vetoed reply gets less than any other can.
     """
-    rules = _Tally.of(verdicts, c.probabilities)
+    alpha, beta = settings.alpha, settings.beta
+    rules = _Tally.of(verdicts, settings.probabilities)
     missing = rules.missing / np.maximum(rules.asked, 1)
-    is_scorable = (missing <= c.max_missing) & (missing < 1) & (rules.undecided_vetoes == 0)
+    is_scorable = (missing <= settings.max_missing) & (missing < 1) & (rules.undecided_vetoes == 0)
     met, penalties = np.where(
         is_scorable, np.array([rules.met, rules.penalties]) / rules.divisor, np.nan
     )
 
     standard = above_floor = None
     if raw is not None:
-        standard = (np.where(np.isfinite(raw), raw, np.nan) - c.mean) / c.std
-        above_floor = None if c.floor is None else raw > c.floor
+        standard = (np.where(np.isfinite(raw), raw, np.nan) - scale.mean) / scale.std
+        above_floor = None if scale.floor is None else raw > scale.floor
 
-    credit = met
-    if rollouts and c.favour_unmet:
-        favoured = _Tally.of(_favouring_unmet(verdicts, c), c.probabilities)
-        credit = favoured.met / favoured.divisor
-    credited = np.ones(len(met), bool) if above_floor is None else above_floor
-    if rollouts and not c.credit_truncated:
-        credited = credited & (rollouts.tokens < (rollouts.lengths.limit or np.inf))
-    if rollouts and not c.credit_repeats:
-        credited = credited & ~np.array([*map(_repeats_itself, rollouts.texts)])
-    credit = credit * credited
-    if rollouts and c.relative_length:
-        credit = credit * _brevity(rollouts, c)
-    if rollouts and c.excess_length:
-        credit = credit * np.exp(-c.excess_length * _excess(verdicts, rollouts, c))
-    total = (0 if standard is None else standard) + c.alpha * (credit - penalties) + c.beta
-    if rollouts and c.free_tokens:
-        total -= np.maximum(0, rollouts.tokens / c.free_tokens - 1) / 2
-    if rollouts and c.fluency:
-        total += c.fluency * rollouts.fluency
+    credit = met * (1 if above_floor is None else above_floor)
+    credit *= np.logical_not(form.is_truncated | form.repeats) * _brevity(form.length, settings)
+    total = (0 if standard is None else standard) + alpha * (credit - penalties) + beta
+    total -= form.overrun / 2
     is_vetoed = rules.true_vetoes > 0
-    if rollouts and c.risk_seeking:
-        total = _favouring_best(np.where(is_vetoed, np.nan, total), rollouts, c)
 
     # These depend on the rules alone, so they hold across batches and servers.
     worst_score = -rules.all_penalties / rules.least_divisor
-    vetoed_reward = np.minimum(c.alpha * worst_score, c.alpha) + c.beta - _VETO_MARGIN
+    vetoed_reward = np.minimum(alpha * worst_score, alpha) + beta - _VETO_MARGIN
     total = np.where(rules.vetoes > 0, _kept_above(vetoed_reward + 1, total), total)
     return Scores(
         verdicts,
@@ -133,66 +74,15 @@ def reward(
         reward=np.where(is_vetoed, vetoed_reward, total),
         model_score=standard,
         above_floor=above_floor,
-        credited=credited,
         vetoed=is_vetoed if rules.vetoes.any() else None,
-        by_probability=c.probabilities,
+        by_probability=settings.probabilities,
     )
 
 
-def _favouring_unmet(verdicts: Verdicts, c: Coefficients) -> Verdicts:
-    """Move weight to the rules that this rollout meets least, or the easiest crowd them out."""
-    true = np.ma.masked_invalid(verdicts.probabilities if c.probabilities else verdicts.passed)
-    needs = (1 - true.mean(axis=0)).filled(0) + _LEAST_NEED
-    weights = [rule.weight * (not rule.is_fault) for rule in verdicts.rules]
-    if not any(weights):
-        return verdicts
-    needs /= np.average(needs, weights=weights)
-    reweighed = zip(verdicts.rules, needs, strict=True)
-    return verdicts.for_rules([r.model_copy(update={"weight": r.weight * n}) for r, n in reweighed])
-
-
-def _repeats_itself(text: str) -> bool:
-    """One sentence is another, or the start of another. A list's numbers are not sentences."""
-    said = sorted(words(each) for each in sentences(text) if any(map(str.isalpha, each)))
-    return any(first == second[: len(first)] for first, second in pairwise(said))
-
-
-def _brevity(rollouts: Rollouts, c: Coefficients) -> np.ndarray:
-    """1 at the group's mean length. As a factor, it gives nothing for a short and useless reply."""
-    lengths = np.maximum(rollouts.measured_in(c.length_in), max(1, rollouts.lengths.free))
-    return (1 + c.relative_length) / (1 + c.relative_length * lengths / rollouts.usual(lengths))
-
-
-def _excess(verdicts: Verdicts, rollouts: Rollouts, c: Coefficients) -> np.ndarray:
-    """The length that a reply's verdicts do not explain, as a share of its group's mean length.
-
-    Brevity must be weak, or no rule is worth its words. This can be strong: it spares them.
-    """
-    lengths = np.maximum(rollouts.measured_in(c.length_in), 1)
-    usual = rollouts.usual(lengths)
-    longer = lengths / usual - 1
-    true = verdicts.probabilities if c.probabilities else verdicts.passed
-    true = np.where(np.isnan(true), np.ma.masked_invalid(true).mean(axis=0).filled(0), true)
-    met = true - rollouts.usual(true)
-    costs = np.linalg.solve(met.T @ met + _RIDGE * np.eye(met.shape[1]), met.T @ longer)
-    excess = np.clip(longer - met @ costs, -_MOST_EXCESS, _MOST_EXCESS)
-    is_padding = c.charge_padding & (excess > 0)
-    return excess * ((usual > rollouts.lengths.free) | is_padding)
-
-
-def _favouring_best(rewards: np.ndarray, rollouts: Rollouts, c: Coefficients) -> np.ndarray:
-    """Space each group by exponential utility (Jiang et al., 2025), with its mean and spread kept.
-
-    Otherwise one broken reply sets the group's spread, and a rare good one barely stands out.
-    """
-    spaced = rewards.copy()
-    for group in np.unique(rollouts.groups):
-        rows = (rollouts.groups == group) & ~np.isnan(rewards)
-        plain = rewards[rows]
-        utility = np.expm1(c.risk_seeking * (plain - plain.max(initial=-np.inf)))
-        if plain.size and (spread := utility.std()):
-            spaced[rows] = plain.mean() + plain.std() * (utility - utility.mean()) / spread
-    return spaced
+def _brevity(length: np.ndarray | float, settings: RewardConfig) -> np.ndarray:
+    """A factor, so that a short and useless reply gains nothing by it."""
+    strength, free = settings.relative_length, settings.free_length
+    return (1 + strength) / (1 + strength * np.maximum(length, free) / max(free, 1))
 
 
 def _kept_above(bound: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -250,3 +140,152 @@ class _Tally(NamedTuple):
                 *more, least = np.concatenate(cls.of(own, by_probability))
                 sums[:, row] = [*(sums[:-1, row] + more), min(sums[-1, row], least)]
         return cls(*sums)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One value for each response. NaN means that it could not be scored."""
+
+    verdicts: Verdicts
+    rule_mean: np.ndarray
+    reward: np.ndarray
+    model_score: np.ndarray | None  # Standardised.
+    above_floor: np.ndarray | None
+    vetoed: np.ndarray | None  # None where no rule is a veto.
+    by_probability: bool
+    shows_reward: bool = False  # Where it says more than the rule mean does.
+
+    def rewards(self) -> list[float | None]:
+        return [_or_none(value) for value in self.reward]
+
+    def rows(self, with_probabilities: bool = False) -> list[dict[str, Any]]:
+        """What `autorule score` prints."""
+        rows = []
+        for index in range(len(self.reward)):
+            found = self._findings(index)
+            applying = [each for each in found if each.cell is not None]
+            row: dict[str, Any] = {
+                "score": _or_none(self.rule_mean[index]),
+                "verdicts": {each.id: each.verdict for each in applying},
+            }
+            if with_probabilities:
+                row["probabilities"] = {each.id: each.probability for each in applying}
+            if self.shows_reward:
+                row["reward"] = _or_none(self.reward[index])
+            remarks = {
+                "vetoed_by": [each.id for each in found if each.is_veto and each.verdict],
+                "not_applicable": [each.id for each in found if each.cell is None],
+                "missing": {each.id: each.cell for each in found if isinstance(each.cell, str)},
+                "notes": {each.id: each.note for each in found if each.note},
+            }
+            rows.append(row | {key: value for key, value in remarks.items() if value})
+        return rows
+
+    def deciding_rules(self, winner: int, loser: int) -> list[str]:
+        """Those whose verdicts favour one response over another, the weightiest first.
+
+        Where only probabilities tell them apart, it is the one that leans furthest.
+        """
+        leads: dict[str, tuple[bool, bool, float]] = {}
+        for ahead, behind in zip(self._findings(winner), self._findings(loser), strict=True):
+            sign = -1 if ahead.rule.is_fault else 1
+            by_verdict, by_probability = (
+                0 if a is None or b is None else sign * (a - b)
+                for a, b in (
+                    (ahead.verdict, behind.verdict),
+                    (ahead.probability, behind.probability),
+                )
+            )
+            lead = ahead.rule.weight * (by_probability if self.by_probability else by_verdict)
+            if lead > 0:
+                leads[ahead.id] = by_verdict > 0, ahead.is_veto and by_verdict > 0, lead
+        ranked = sorted(leads, key=leads.__getitem__, reverse=True)
+        return [id_ for id_ in ranked if leads[id_][0]] or ranked[:1]
+
+    def metrics(self) -> dict[str, float]:
+        """Means over the responses, leaving out what is missing."""
+        passed = self.verdicts.probabilities if self.by_probability else self.verdicts.passed
+        columns = {
+            "reward/rule_mean": self.rule_mean,
+            "reward/model": self.model_score,
+            "reward/above_floor": self.above_floor,
+            "reward/vetoed": self.vetoed,
+            "reward/unscored": np.isnan(self.reward),
+            "reward/patched": self._imputed,
+            "judge/missing": np.concatenate([each.missing[each.applies] for each in self._parts]),
+            "judge/shortened": np.array(self.verdicts.shortened),
+        }
+        columns |= {f"rules/{r.id}": passed[:, at] for at, r in enumerate(self.verdicts.rules)}
+        return {
+            name: float(np.nanmean(values))
+            for name, values in columns.items()
+            if values is not None and not np.isnan(values).all()
+        }
+
+    def counts(self) -> Counter[str]:
+        return Counter(
+            responses=len(self.reward),
+            unscored=int(np.isnan(self.reward).sum()),
+            imputed=int(self._imputed.sum()),
+            missing_verdicts=self.verdicts.failures.total(),
+            shortened_for_judge=sum(self.verdicts.shortened),
+        )
+
+    @property
+    def failure(self) -> str | None:
+        """The commonest reason why a response has no reward, if any has none."""
+        if not np.isnan(self.reward).any():
+            return None
+        if np.isnan(self.rule_mean).any():
+            return self.verdicts.failures.most_common(1)[0][0]
+        return "the reward model gave no score"
+
+    def _findings(self, index: int) -> list["_Finding"]:
+        found = _by_rule(self.verdicts.row(index))
+        if own := self.verdicts.checklists[index]:
+            found += _by_rule(own, taken={rule.id for rule in self.verdicts.rules})
+        return found
+
+    @property
+    def _imputed(self) -> np.ndarray:
+        """Scored, though some of its verdicts are missing."""
+        own = [bool(each and each.missing.any()) for each in self.verdicts.checklists]
+        return (self.verdicts.missing.any(axis=1) | np.array(own, bool)) & ~np.isnan(self.reward)
+
+    @property
+    def _parts(self) -> list[Verdicts]:
+        return [self.verdicts, *filter(None, self.verdicts.checklists)]
+
+
+class _Finding(NamedTuple):
+    id: str
+    cell: Cell
+    probability: float | None
+    verdict: int | None
+    rule: Rule
+    note: str | None
+
+    @property
+    def is_veto(self) -> bool:
+        return self.rule.kind == "veto"
+
+
+def _by_rule(row: Verdicts, taken: Collection[str] = ()) -> list[_Finding]:
+    """A row's own rule never hides a shared one that has its id."""
+    return [
+        _Finding(
+            f"row-{rule.id}" if rule.id in taken else rule.id,
+            cell,
+            _or_none(probability),
+            None if np.isnan(verdict) else int(verdict),
+            rule,
+            row.notes[0].get(rule.id),
+        )
+        for rule, cell, probability, verdict in zip(
+            row.rules, row.cells[0], row.probabilities[0], row.passed[0], strict=True
+        )
+    ]
+
+
+def _or_none(value: float) -> float | None:
+    return None if np.isnan(value) else float(value)

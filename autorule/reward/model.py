@@ -1,6 +1,6 @@
 """Score responses with a reward model, in this process or behind vLLM's `/classify`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,10 +8,9 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from autorule.core import gaps
 from autorule.core.chat import ChatEncoder, Response, cut_middle, share_budget
 from autorule.core.config import RewardModelConfig
-from autorule.core.errors import RequestError, UsageError
+from autorule.core.errors import RequestError, UsageError, note_incomplete
 from autorule.core.files import digest
 from autorule.core.hardware import Hardware
 from autorule.core.models import (
@@ -22,7 +21,7 @@ from autorule.core.models import (
     load_for_inference,
 )
 from autorule.judge.cache import VerdictCache
-from autorule.llm import Endpoint
+from autorule.llm import Endpoint, dry_run
 from autorule.llm.replies import MALFORMED
 
 _BATCH_TOKENS = 16384
@@ -127,6 +126,17 @@ class RewardModel:
         return scores
 
 
+class Unloaded:
+    """A dry run's stand-in for a reward model in this process, which costs nothing."""
+
+    def __init__(self, source: Pretrained) -> None:
+        require_reward_model(source)
+
+    def score(self, responses: Sequence[Response]) -> np.ndarray:
+        dry_run.note("A reward model in this process is free, and is not counted.")
+        return np.arange(len(responses), dtype=float)
+
+
 class ServedRewardModel:
     """Sends token ids, so that the server sees just what the model would see in this process."""
 
@@ -145,24 +155,26 @@ class ServedRewardModel:
 
     def score(self, responses: Sequence[Response]) -> np.ndarray:
         """NaN where the call failed."""
-        keys, known, lacking = self.look_up(responses)
+        inputs = [self._encoder.encode(response)[0]["input_ids"] for response in responses]
+        keys = [digest(tokens) + self._fingerprint for tokens in inputs]
+        saved = self._cache.read(keys) if self._cache else {}
+        known = {key: score for key, (score, _) in saved.items()}
+        lacking = {key: each for key, each in zip(keys, inputs, strict=True) if key not in saved}
         asked = list(lacking)
-        for at, score in self._endpoint.each(self._one, list(lacking.values())):
-            gaps.note([score])
+        for at, score in self._ask(list(lacking.values())):
+            note_incomplete([score])
             known[asked[at]] = np.nan if isinstance(score, str) else score
             if self._cache and np.isfinite(known[asked[at]]):
                 self._cache.write({asked[at]: (known[asked[at]], False)})
         return np.array([known[key] for key in keys])
 
-    def look_up(
-        self, responses: Sequence[Response]
-    ) -> tuple[list[str], dict[str, float], dict[str, list[int]]]:
-        """Each response's key, the saved scores, and the tokens of those that have none."""
-        inputs = [self._encoder.encode(response)[0]["input_ids"] for response in responses]
-        keys = [digest(tokens) + self._fingerprint for tokens in inputs]
-        saved = self._cache.read(keys) if self._cache else {}
-        lacking = {key: each for key, each in zip(keys, inputs, strict=True) if key not in saved}
-        return keys, {key: score for key, (score, _) in saved.items()}, lacking
+    def _ask(self, inputs: Sequence[list[int]]) -> Iterable[tuple[int, float | str]]:
+        if not (inputs and dry_run.current()):
+            return self._endpoint.each(self._one, inputs)
+        meter = dry_run.Meter("reward model", True, self._endpoint.price)
+        with dry_run.step(meter.role):
+            meter.add(len(inputs), sum(map(len, inputs)), 0, 0)
+        return enumerate(range(len(inputs)))
 
     def _one(self, tokens: list[int]) -> float | str:
         # By default a sigmoid is applied to the score.

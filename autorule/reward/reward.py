@@ -6,46 +6,33 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from dataclasses import replace
 from itertools import accumulate, islice, pairwise
 from typing import Any, Self
 
 import numpy as np
 
 from autorule.core.chat import Response, as_scored
-from autorule.core.config import Config
+from autorule.core.config import Config, RewardModelConfig
 from autorule.core.errors import UsageError
 from autorule.core.files import digest
+from autorule.core.hardware import Detect
 from autorule.core.logs import check_failures, logger, progress
 from autorule.core.models import Pretrained
-from autorule.core.prompts import Prompt
-from autorule.core.run import Recipe, Run
+from autorule.core.resources import Template
+from autorule.core.run import Fingerprint, Run
 from autorule.data import Splits, load_splits, to_response
 from autorule.judge import RuleJudge, Verdicts, judge_identity, judge_settings, load_judge
 from autorule.judge.cache import VerdictCache
 from autorule.judge.loading import student_of
+from autorule.llm import budget, dry_run
 from autorule.reward import formula
 from autorule.reward.calibration import Calibration, Scorer
-from autorule.reward.scores import Scores
-from autorule.rules import Rule, RuleSet
+from autorule.reward.form import FormMeter
+from autorule.reward.formula import Scores
+from autorule.rules import Rule, RuleSet, named_rules
 
-_MAX_DEAD_BATCHES = 3
 _GROUPS_A_BATCH = 64
-
-
-class DeadBatches:
-    """Stops a trainer that would otherwise run on with nothing to learn."""
-
-    def __init__(self) -> None:
-        self._in_a_row = 0
-
-    def record(self, responses: Sequence[Response], scores: Scores) -> int:
-        """How many in a row came back with nothing, once that is too many. Until then, 0."""
-        # An empty reply can be scored without the judge, as can a vetoed one.
-        judged = np.array([bool(response.text.strip()) for response in responses], dtype=bool)
-        judged &= True if scores.vetoed is None else ~scores.vetoed
-        is_dead = judged.any() and np.isnan(scores.reward[judged]).all()
-        self._in_a_row = self._in_a_row + 1 if is_dead else 0
-        return self._in_a_row if self._in_a_row >= _MAX_DEAD_BATCHES else 0
 
 
 class RuleReward:
@@ -55,30 +42,19 @@ class RuleReward:
         self, config: Config, rules: RuleSet | None = None, splits: Splits | None = None
     ) -> None:
         """`rules` and `splits` stand in for those that the config names."""
-        self.__name__ = "autorule"  # TRL names its metrics after this.
         self.rules = rules or named_rules(config)
         self.judge = load_judge(config.judge, config.hardware, self.rules.rules)
         self.judge_seconds = 0.0
-        self._config = config
+        self._config, self._budget = config, budget.current()
         self.checklist_column = config.data.map.get("rules")
         is_general = self.judge.back_end and not student_of(config.judge)
         self._checklist_judge = self.judge if is_general else RuleJudge(None)
         _warn_if_fitted_elsewhere(self.rules, config)
-        self.model, scale = _load_reward_model(config, splits)
-        settings = config.reward
-        self._include_thinking = settings.include_thinking
-        floor = None
-        if self.model and settings.floor is not None:
-            floor = scale.chosen_quantile(settings.floor)
-        self._coefficients = formula.Coefficients(
-            settings.alpha, settings.beta, settings.max_missing, scale.mean, scale.std, floor,
-            free_tokens=config.grpo.length_penalty, probabilities=settings.probabilities,
-            credit_truncated=settings.credit_truncated, relative_length=settings.relative_length,
-            favour_unmet=settings.favour_unmet, length_in=settings.length_in,
-            excess_length=settings.excess_length, fluency=settings.fluency,
-            risk_seeking=settings.risk_seeking, charge_padding=settings.charge_padding,
-            credit_repeats=settings.credit_repeats,
-        )  # fmt: skip
+        self.model, calibration = _load_reward_model(config, splits)
+        floor = config.reward.floor if self.model else None
+        floor = None if floor is None else calibration.chosen_quantile(floor)
+        self._scale = formula.Scale(calibration.mean, calibration.std, floor)
+        self.form = FormMeter(config, splits)
 
     def with_rules(self, rules: Sequence[Rule]) -> Self:
         """The same judge and reward model, for other rules."""
@@ -87,7 +63,18 @@ class RuleReward:
         return other
 
     def evaluate(self, responses: Sequence[Response]) -> Scores:
-        return self.combine(*self.observe(responses))
+        """The whole reward, on every route. A term that cannot apply is refused before any call."""
+        form = self.form.measure(responses)
+        return self.combine(*self.observe(responses), form)
+
+    def warn_of_idle_keys(self) -> None:
+        """For a route that gives the whole reward: say what its settings name in vain."""
+        if self._config.reward.floor is not None and not self.model:
+            logger.warning("reward.floor has no effect without a reward model.")
+        if retired := self._config.retired:
+            logger.warning(
+                f"these keys are retired, and no part of the reward: {', '.join(retired)}."
+            )
 
     def evaluate_groups(
         self, groups: Iterable[Sequence[Response]], label: str
@@ -104,23 +91,27 @@ class RuleReward:
         check_failures(failures, asked, "verdicts are missing", "Fix the judge")
 
     def as_scored(self, responses: Sequence[Response]) -> list[Response]:
-        return as_scored(responses, self._include_thinking)
+        return as_scored(responses, self._config.reward.include_thinking)
 
     def observe(self, responses: Sequence[Response]) -> tuple[Verdicts, np.ndarray | None]:
         """The costly part: the verdicts, and the reward model's raw scores."""
         responses = self.as_scored(responses)
         if self.model is None:
             return self._timed_verdicts(responses), None
-        if not self.judge.is_remote:  # Both would want the same processor.
+        # In this process, both would want the same processor.
+        if not self.judge.is_remote or dry_run.current():
             return self._timed_verdicts(responses), self.model.score(responses)
         with ThreadPoolExecutor(1) as pool:
             raw = pool.submit(copy_context().run, self.model.score, responses)
             return self._timed_verdicts(responses), raw.result()
 
     def combine(
-        self, verdicts: Verdicts, raw: np.ndarray | None, rollouts: formula.Rollouts | None = None
+        self, verdicts: Verdicts, raw: np.ndarray | None, form: formula.Form | None = None
     ) -> Scores:
-        return formula.reward(verdicts, raw, rollouts, self._coefficients)
+        """Without `form`, it measures rules on pairs, and shows no reward that lacks a term."""
+        settings, has_terms = self._config.reward, self.form.has_terms
+        scores = formula.reward(verdicts, raw, form or formula.Form(), self._scale, settings)
+        return replace(scores, shows_reward=bool(form) if has_terms else raw is not None)
 
     def _timed_verdicts(self, responses: Sequence[Response]) -> Verdicts:
         start = time.perf_counter()
@@ -136,7 +127,8 @@ class RuleReward:
         """The shared rules may need no model, or have a distilled one that knows only them."""
         if not self._checklist_judge.back_end:
             settings = self._config.judge.fallback or self._config.judge
-            self._checklist_judge = load_judge(settings, self._config.hardware, checklist)
+            with budget.keeping_to(self._budget):
+                self._checklist_judge = load_judge(settings, self._config.hardware, checklist)
         return self._checklist_judge
 
 
@@ -160,35 +152,6 @@ def to_responses(
     return [to_response(prompt, reply, f"item {at}", own) for at, (prompt, reply, own) in rows]
 
 
-def to_rollouts(
-    prompts: Sequence[Any], completions: Sequence[Any], checklists: Sequence[Any] | None
-) -> tuple[list[Response], list[bool]]:
-    """With whether each could be read. One that cannot must go unscored, and not end training."""
-    empty = completions if isinstance(completions, str) else [""] * len(completions)
-    blanks = to_responses(prompts, empty, checklists)
-    responses = []
-    for blank, completion in zip(blanks, completions, strict=True):
-        try:
-            responses.append(to_response(blank.prompt, completion, "A rollout", blank.checklist))
-        except UsageError as error:
-            logger.warning(f"{error} It is left out.")
-            responses.append(blank)
-    return responses, [each is not blank for each, blank in zip(responses, blanks, strict=True)]
-
-
-def named_rules(config: Config) -> RuleSet:
-    if config.rules is None:
-        raise UsageError("No rule file is named. Pass --rules, or set `rules` in the config.")
-    return RuleSet.load(config.rules)
-
-
-def shared_rules(config: Config, has_checklists: bool) -> RuleSet:
-    """Rows with rules of their own need no rule file."""
-    if has_checklists and not config.rules:
-        return RuleSet.model_construct(name="none", rules=())
-    return named_rules(config)
-
-
 def reward_model_source(config: Config) -> Pretrained | None:
     """The one that the config names, or else the one that its run trained."""
     if named := config.reward_model.model:
@@ -198,12 +161,17 @@ def reward_model_source(config: Config) -> Pretrained | None:
     return None
 
 
-def load_scorer(source: Pretrained, config: Config) -> Scorer:
-    from autorule.reward.model import RewardModel, ServedRewardModel
+def load_scorer(
+    source: Pretrained,
+    settings: RewardModelConfig,
+    hardware: Detect,
+    cache: VerdictCache | None = None,
+) -> Scorer:
+    from autorule.reward.model import RewardModel, ServedRewardModel, Unloaded
 
-    if config.reward_model.url:
-        return ServedRewardModel(source, config.reward_model, VerdictCache.of(config.judge))
-    return RewardModel(source, config.reward_model, config.hardware())
+    if settings.url:
+        return ServedRewardModel(source, settings, cache)
+    return Unloaded(source) if dry_run.current() else RewardModel(source, settings, hardware())
 
 
 def saved_calibration(config: Config, source: Pretrained) -> Calibration | None:
@@ -217,7 +185,7 @@ def saved_calibration(config: Config, source: Pretrained) -> Calibration | None:
 def _load_reward_model(config: Config, splits: Splits | None) -> tuple[Scorer | None, Calibration]:
     if not (source := reward_model_source(config)):
         return None, Calibration()
-    model = load_scorer(source, config)
+    model = load_scorer(source, config.reward_model, config.hardware, VerdictCache.of(config.judge))
     if saved := saved_calibration(config, source):
         return model, saved
     if not splits and config.data.source:
@@ -232,14 +200,14 @@ def reward_model_settings(config: Config) -> dict[str, Any]:
     return {"max_tokens": named.max_tokens, **named.outcome_settings(), **thinking}
 
 
-def reward_recipe(config: Config, rules: RuleSet | None = None) -> Recipe:
+def reward_fingerprint(config: Config, rules: RuleSet | None = None) -> Fingerprint:
     """All that decides a response's reward. Loads no weights."""
     rules = rules or named_rules(config)
-    settings: dict[str, Any] = {"reward": config.reward.outside_training()}
+    settings: dict[str, Any] = {"reward": config.reward.without_form_terms()}
     models = {}
     if any(rule.is_fault or rule.when for rule in rules.rules):
         settings["framing"] = {
-            name: Prompt(f"judge/{name}").hash for name in ("fault", "condition")
+            name: Template(f"judge/{name}").hash for name in ("fault", "condition")
         }
     if rules.needs_judge or "rules" in config.data.map:
         settings["judge"], models["judge"] = (
@@ -249,7 +217,7 @@ def reward_recipe(config: Config, rules: RuleSet | None = None) -> Recipe:
     if source := reward_model_source(config):
         settings["reward_model"] = reward_model_settings(config)
         models["reward_model"] = source.identity
-    return Recipe(settings, {"rules": rules.hash}, models, config.seed)
+    return Fingerprint(settings, {"rules": rules.hash}, models, config.seed)
 
 
 def _warn_if_fitted_elsewhere(rules: RuleSet, config: Config) -> None:

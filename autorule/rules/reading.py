@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from autorule.core.errors import UsageError
-from autorule.core.files import parse_json
+from autorule.core.files import parse_json, read_text
 from autorule.core.logs import logger
+from autorule.core.readers import read_file
+from autorule.core.readers.cells import number
 from autorule.core.schema import parse_yaml
-from autorule.core.text import read_text
-from autorule.data.checklists import names_the_text, rules_of
-from autorule.data.numbers import number
-from autorule.data.readers import read_file
-from autorule.rules.ruleset import LIST_MARKER, MAX_RULES
+from autorule.rules.checklists import names_the_text, rules_of
+from autorule.rules.rule import LIST_MARKER, MAX_RULES
 
 _SHEETS = (".csv", ".tsv", ".xlsx", ".parquet")
 _YAML = re.compile(r"(?m)^(rules: *(\[|$)|format: *.?\d|\s*- (text|id): )")

@@ -1,120 +1,35 @@
-"""Rule files: read, write, find and version them."""
+"""Rule files: read, write, find, version and compare them."""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Literal, Self
 
 from filelock import FileLock
 from pydantic import (
     Field,
-    PositiveFloat,
     PositiveInt,
-    StringConstraints,
-    field_validator,
     model_validator,
 )
 
 from autorule.core import resources
+from autorule.core.config import Config
 from autorule.core.errors import UsageError
 from autorule.core.files import check_format, digest, safe_name, write_atomic
-from autorule.core.notebook import html_table
 from autorule.core.schema import Schema, dump_yaml
-from autorule.rules.checks import Check
+from autorule.core.tables import Row, Tabular, html_table
+from autorule.rules.reading import read_values
+from autorule.rules.rule import (
+    LIST_MARKER,
+    MAX_RULES,
+    Rule,
+    Text,
+)
 
 FORMAT = 1
 LOCAL_RULES = Path("rules")
-DEFAULT_THRESHOLD = 0.5
-MAX_RULES = 5000
-
-LIST_MARKER = re.compile(r"^\s*(?:[-*+\u2013\u2014•·◦▪]\s+|•|\(?\d{1,4}[.)]\s+)")
-_FILLER_WORDS = re.compile(
-    r"an?|the|reply|response|assistant|should|must|its?|is|does|that|to|of|in|on|for|with|where"
-)
-
-Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-
-
-def rule_id(text: str) -> str:
-    """A readable id that depends on the wording alone. Once in a file, it survives rewording."""
-    words = re.findall(r"[a-z0-9]+", text.lower())
-    words = [word for word in words if not _FILLER_WORDS.fullmatch(word)]
-    return "-".join([*words[:3], digest(text.strip())[:4]])
-
-
-class Rule(Schema):
-    id: Text
-    text: Text
-    kind: Literal["reward", "penalty", "veto"] = "reward"
-    when: Text | Check | None = None
-    pinned: bool = False
-    weight: PositiveFloat = 1.0
-    threshold: Annotated[float, Field(gt=0, lt=1)] | None = None
-    pass_rate: Annotated[float, Field(ge=0, le=1)] | None = None
-    check: Check | None = None
-    pairs: tuple[str, ...] = ()
-
-    @property
-    def passes_above(self) -> float:
-        return self.threshold or DEFAULT_THRESHOLD
-
-    @property
-    def is_fault(self) -> bool:
-        """Its statement is true of a bad reply."""
-        return self.kind != "reward"
-
-    @property
-    def is_pinned(self) -> bool:
-        return self.pinned or self.kind == "veto"
-
-    @property
-    def needs_judge(self) -> bool:
-        return self.check is None or isinstance(self.when, str)
-
-    @property
-    def unconditional(self) -> Self:
-        return self.model_copy(update={"when": None}) if self.when else self
-
-    @property
-    def label(self) -> str:
-        """Its text for a reader, who must also know its kind and its condition."""
-        kind = f"{self.kind.capitalize()}: " if self.is_fault else ""
-        when = (
-            f"the user's message passes {self.when}" if isinstance(self.when, Check) else self.when
-        )
-        return kind + self.text + (f" (When: {when})" if when else "")
-
-    @field_validator("kind", mode="before")
-    @classmethod
-    def _in_any_case(cls, kind: Any) -> Any:
-        return kind.strip().lower() if isinstance(kind, str) else kind
-
-    @field_validator("weight", mode="before")
-    @classmethod
-    def _is_not_negative(cls, weight: Any) -> Any:
-        if isinstance(weight, int | float) and weight < 0:
-            raise ValueError("must be greater than 0. For a fault, write `kind: penalty`.")
-        return weight
-
-    @field_validator("when", mode="before")
-    @classmethod
-    def _is_statement_or_check(cls, when: Any) -> Any:
-        """Told apart here, so that an error speaks of the one that was meant."""
-        if isinstance(when, dict):
-            return Check.model_validate(when["check"] if [*when] == ["check"] else when)
-        if not (isinstance(when, Check | None) or (isinstance(when, str) and when.strip())):
-            raise ValueError("give a statement about the conversation, or a check on it.")
-        return when
-
-    @model_validator(mode="before")
-    @classmethod
-    def _fill_in_id(cls, values: Any) -> Any:
-        if isinstance(values, str):
-            values = {"text": values}
-        if isinstance(values, dict) and isinstance(values.get("text"), str):
-            return {"id": rule_id(values["text"]), **values}
-        return values
 
 
 class Provenance(Schema):
@@ -156,7 +71,7 @@ class SelectionRecord(Schema):
     dropped: tuple[DroppedRule, ...] = ()
 
 
-class RuleSet(Schema):
+class RuleSet(Schema, Tabular):
     """A frozen list of rules, with where they came from."""
 
     format: Literal[1] = 1
@@ -200,8 +115,6 @@ class RuleSet(Schema):
     @classmethod
     def load(cls, source: str | Path) -> "RuleSet":
         """Read a rule file of any kind, or the latest version of a name."""
-        from autorule.rules.reading import read_values  # Its readers of sheets build on `Rule`.
-
         values = read_values(path := find(source))
         if isinstance(values, list):
             values = {"rules": values}
@@ -213,6 +126,9 @@ class RuleSet(Schema):
                 raise UsageError(f"{path} holds over {MAX_RULES:,} rules, the limit. Prune it.")
             values["rules"] = [LIST_MARKER.sub("", r) if isinstance(r, str) else r for r in listed]
         return cls.parse({"name": path.stem, **values}, str(path))
+
+    def records(self) -> list[Row]:
+        return [rule.model_dump(mode="json") for rule in self.rules]
 
     def _repr_html_(self) -> str:
         rows = [[r.label, len(r.pairs) or None, r.weight, r.threshold, r.id] for r in self.rules]
@@ -282,3 +198,59 @@ def publish(rule_set: RuleSet, root: Path = LOCAL_RULES) -> Path:
         path = folder / f"v{version}.yaml"
         rule_set.model_copy(update={"version": version, "parent": parent}).save(path)
         return path
+
+
+def named_rules(config: Config) -> RuleSet:
+    if config.rules is None:
+        raise UsageError("No rule file is named. Pass --rules; `autorule rules list` shows some.")
+    return RuleSet.load(config.rules)
+
+
+def shared_rules(config: Config, has_checklists: bool) -> RuleSet:
+    """Rows with rules of their own need no rule file."""
+    if has_checklists and not config.rules:
+        return RuleSet.model_construct(name="none", rules=())
+    return named_rules(config)
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: str
+    id: str
+    text: str
+    detail: str = ""
+
+
+def changes_between(old: RuleSet, new: RuleSet) -> list[Change]:
+    """Rules are matched by id, and then by text."""
+    unmatched = {rule.id: rule for rule in old.rules}
+    matches = {rule.id: unmatched.pop(rule.id) for rule in new.rules if rule.id in unmatched}
+    changes = []
+    for rule in new.rules:
+        same_text = next((each for each in unmatched.values() if each.text == rule.text), None)
+        if before := matches.get(rule.id) or (same_text and unmatched.pop(same_text.id)):
+            changes += _edits(before, rule)
+        else:
+            changes.append(Change("added", rule.id, rule.label))
+    recorded = new.selection.dropped if new.selection else ()
+    reasons = {each.id: f"{each.reason}: {each.detail}" for each in recorded}
+    gone = unmatched.values()
+    return changes + [Change("dropped", r.id, r.label, reasons.get(r.id, "")) for r in gone]
+
+
+def _edits(before: Rule, after: Rule) -> list[Change]:
+    fields = {
+        "renamed": (before.id, after.id),
+        "reworded": (before.text, after.text),
+        "reweighted": (before.weight, after.weight),
+        "new threshold": (before.passes_above, after.passes_above),
+        "new check": (before.check, after.check),
+        "new kind": (before.kind, after.kind),
+        "new condition": (before.when or "always", after.when or "always"),
+        "pinned" if after.pinned else "unpinned": (before.pinned, after.pinned),
+    }
+    return [
+        Change(kind, after.id, after.label, f"was: {a}" if kind == "reworded" else f"{a} -> {b}")
+        for kind, (a, b) in fields.items()
+        if a != b
+    ]

@@ -9,8 +9,7 @@ from transformers import integrations
 
 from autorule.core.config import Config, TrainingConfig
 from autorule.core.errors import UsageError, first_line
-from autorule.core.hardware import Detect
-from autorule.core.launcher import Launcher
+from autorule.core.hardware import Detect, Launcher
 from autorule.core.logs import process_count
 from autorule.core.run import StageFolder
 from autorule.core.schema import suggestion
@@ -193,6 +192,6 @@ def weights_dtype(settings: TrainingConfig, hardware: Detect) -> str:
 def outcome_settings(settings: TrainingConfig) -> dict[str, Any]:
     trainer = {k: v for k, v in settings.trainer.items() if not k.startswith(_BOOKKEEPING)}
     lora = settings.lora and settings.lora.model_dump(include={"rank"}) | settings.lora.changed()
-    # A model counts by its identity, which the recipe holds apart, and not by its name.
+    # A model counts by its identity, which the fingerprint holds apart, and not by its name.
     free = ("enabled", "base", "rollout_url", "outage_seconds")
     return {**settings.changed(*free), "lora": lora, "trainer": trainer}

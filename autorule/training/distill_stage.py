@@ -3,6 +3,7 @@
 import shutil
 from collections import Counter
 from itertools import cycle, islice
+from pathlib import Path
 
 from trl import GRPOConfig
 
@@ -10,17 +11,17 @@ from autorule.core.chat import ChatEncoder, Response, join_thinking
 from autorule.core.config import Config
 from autorule.core.errors import UsageError
 from autorule.core.files import digest, read_jsonl, write_jsonl
-from autorule.core.launcher import Launcher
+from autorule.core.hardware import Launcher
 from autorule.core.logs import check_failures, logger
 from autorule.core.models import Pretrained, release_memory
-from autorule.core.run import Recipe, Run
+from autorule.core.run import Fingerprint, Run
 from autorule.data import Splits, to_response
-from autorule.judge import judge_identity, judge_settings
+from autorule.judge import distillation, judge_identity, judge_settings
+from autorule.judge.labels import Labels
 from autorule.llm import Sampling, load_model
 from autorule.llm.generation import generate_with_progress
-from autorule.reward.reward import named_rules
-from autorule.training import distillation
-from autorule.training.loop import Plan, Work
+from autorule.rules import named_rules
+from autorule.training.loop import Plan, Stats
 
 _BATCH_ROWS = 32
 
@@ -40,9 +41,9 @@ class Distillation:
         self._encoder = distillation.Encoder.chosen(config.distill, config.hardware())
         Pretrained(self._encoder.name).config()
 
-    def recipe(self) -> Recipe:
+    def fingerprint(self) -> Fingerprint:
         config = self._config
-        labels = distillation.read_labels(config, has_teacher=True)
+        labels = self._labels()
         own = config.distill.changed("enabled", "base", "labels", "recheck", "min_agreement")
         settings = {
             "distill": own,
@@ -60,24 +61,30 @@ class Distillation:
             "judge": judge_identity(config.judge, config.hardware),
             "encoder": Pretrained(self._encoder.name).identity,
         }
-        return Recipe(settings, inputs, models, config.seed)
+        return Fingerprint(settings, inputs, models, config.seed)
 
     def plan(self) -> Plan:
-        return Plan(Work(rows=self._config.distill.samples))
+        return Plan(Stats(rows=self._config.distill.samples))
 
-    def execute(self) -> Work:
+    def execute(self) -> Stats:
         samples = self._samples()
         release_memory()
         shutil.rmtree(self._folder.model, ignore_errors=True)
-        result = distillation.distil(self._config, samples, self._folder.model)
+        result = distillation.distil(
+            self._config, named_rules(self._config), self._labels(), samples, self._folder.model
+        )
         for each in result.validations:
             logger.info(f"Same verdict as {each.source} on held-out prompts: {each.same}.")
         logger.info(f"{result.cuts} Each rule's figures are in {self._folder.model}/README.md.")
-        return Work(rows=len(samples), cut=result.replies_cut)
+        return Stats(rows=len(samples), cut=result.replies_cut)
+
+    def _labels(self) -> Labels | None:
+        file = self._config.distill.labels
+        return Labels.read(Path(file).expanduser(), named_rules(self._config)) if file else None
 
     def _samples(self) -> list[Response]:
         """Kept, so that a rerun finds the judge's verdicts on them in its cache."""
-        file = self._folder.path / f"samples-{self.recipe().hash}.jsonl"
+        file = self._folder.path / f"samples-{self.fingerprint().hash}.jsonl"
         if not file.exists():
             write_jsonl(file, self._draw())
         return [to_response(row["prompt"], row["response"], str(file)) for row in read_jsonl(file)]

@@ -15,31 +15,24 @@ from autorule.core.chat import ChatEncoder, Response
 from autorule.core.config import Config, JudgeConfig
 from autorule.core.errors import UsageError
 from autorule.core.files import write_json
-from autorule.core.launcher import Launcher
+from autorule.core.hardware import Launcher
 from autorule.core.logs import is_main_process, logger
-from autorule.core.models import Pretrained, feed_head_contiguously, loading_on_every_rank
-from autorule.core.run import FORMAT, Recipe, Run
-from autorule.core.shapes import Shape
+from autorule.core.models import Pretrained, Shape, feed_head_contiguously, loading_on_every_rank
+from autorule.core.run import FORMAT, Fingerprint, Run
 from autorule.data import Splits
-from autorule.data.checklists import as_rows
 from autorule.data.pairs import Prompt
 from autorule.judge import judge_identity, judge_settings, load_judge
-from autorule.judge.forecast import JudgeForecast
 from autorule.judge.loading import expected_tokens, local_source, student_of
-from autorule.llm.branches import supports_branches
-from autorule.llm.forecast import Forecast, Step
-from autorule.reward import RuleReward, reward_model_source, reward_recipe
-from autorule.reward.formula import Lengths, text_length
+from autorule.llm import dry_run
+from autorule.reward import RuleReward, reward_fingerprint, reward_model_source
 from autorule.rules import RuleSet
-from autorule.training import arguments, own_rollouts, rollouts, validation
-from autorule.training.checkpoints import Checkpoints
-from autorule.training.hacking import Watcher
-from autorule.training.loop import Plan, Work, fit
-from autorule.training.memory import Load, Rollout
-from autorule.training.recheck import Recheck
-from autorule.training.reward import Goal, TrainingReward
+from autorule.rules.checklists import as_rows
+from autorule.training import arguments, rollouts
+from autorule.training.loop import Checkpoints, Plan, Stats, fit
+from autorule.training.memory import BesideThePolicy, MemoryEstimate
+from autorule.training.monitor import Sampler, Watcher, sampling_settings
+from autorule.training.reward import CHECKLISTS, SAMPLES, Recheck, TrainingReward
 from autorule.training.sft import install_template
-from autorule.training.sharing import share_prefixes
 
 
 class Grpo:
@@ -55,7 +48,7 @@ class Grpo:
         self._arguments = self._new_arguments()
         rollouts.check(self._arguments, self._policy(), self._processes)
 
-    def recipe(self) -> Recipe:
+    def fingerprint(self) -> Fingerprint:
         config = self._config
         settings = {
             "grpo": arguments.outcome_settings(config.grpo),
@@ -71,7 +64,7 @@ class Grpo:
         if config.distill.enabled:
             settings["distill"] = config.distill.model_dump(include={"recheck", "min_agreement"})
             inputs["distill"] = self._run.stage("distill").record()["hash"]
-        return reward_recipe(config).extended(settings, inputs, models)
+        return reward_fingerprint(config).extended(settings, inputs, models)
 
     def plan(self) -> Plan:
         config, args, tokenizer = self._config, self._arguments, self._policy().tokenizer()
@@ -96,11 +89,11 @@ class Grpo:
             rechecked = replies // rollout * min(config.distill.recheck, rollout)
             judged = config.distill.samples + rechecked
         dropped = len(self._splits.train.prompts) - len(prompts)
-        work = Work(
+        stats = Stats(
             steps, len(prompts), dropped=dropped, responses=replies, judge_tokens=judged * tokens
         )
         lora = arguments.lora_config(config.grpo, "CAUSAL_LM", self._policy().config())
-        load = Load(
+        load = MemoryEstimate(
             Shape.of(self._policy(), lora=lora),
             config.grpo,
             self._longest_rollout(prompts, tokenizer),
@@ -108,9 +101,9 @@ class Grpo:
             rollout=self._beside_the_policy(rules),
         )
         longest = Response(prompts[len(prompts) // 2], "word" * (args.max_completion_length or 1))
-        return Plan(work, load, self._calls(longest, rules, judged))
+        return Plan(stats, load, self._calls(longest, rules, judged))
 
-    def execute(self) -> Work:
+    def execute(self) -> Stats:
         config, policy = self._config, self._policy()
         tokenizer = policy.tokenizer()
         tokenizer.padding_side = "left"
@@ -118,54 +111,39 @@ class Grpo:
         if self._arguments.use_vllm:
             self._longest_rollout(prompts, tokenizer)
         self._arguments = self._new_arguments()
-        reward = RuleReward(config)
+        checkpoints = Checkpoints(self._folder)
+        reward = TrainingReward(config, self._splits, self._run, checkpoints)
         self._announce(policy, reward)
         if is_main_process():
             self._as_audited(reward.rules).save(self._run.pinned_rules)
 
-        checkpoints = Checkpoints(self._folder)
         # With a copy, the sampler keeps the real judge.
         sampler, samples = self._sampler(copy.copy(reward), tokenizer, checkpoints)
-        recheck = self._recheck(reward, checkpoints)
-        scorer = TrainingReward(
-            reward,
-            config.grpo.outage_seconds,
-            checkpoints,
-            sampler,
-            ChatEncoder(tokenizer),
-            Lengths(self._free_length(tokenizer), self._arguments.max_completion_length),
-            recheck,
-            Goal(score, config.reward.length_in) if (score := config.grpo.stop_at_score) else None,
-        )
+        reward.sampler, reward.recheck = sampler, self._recheck(reward, checkpoints)
         # No rank is sent the reference model's weights, so each must read them.
         with loading_on_every_rank() if self._has_reference else nullcontext():
             trainer = GRPOTrainer(
                 model=policy.location,
-                reward_funcs=scorer,
+                reward_funcs=reward,
                 args=self._arguments,
                 train_dataset=self._dataset(prompts, tokenizer),
                 eval_dataset=samples,
                 processing_class=tokenizer,
                 peft_config=arguments.lora_config(config.grpo, "CAUSAL_LM", policy.config()),
                 callbacks=[Watcher(reward, self._run.warnings), *([sampler] if sampler else [])],
-                rollout_func=own_rollouts.rollout_func(config, self._arguments, policy),
             )
         feed_head_contiguously(trainer.model)
-        is_whole_on_cpu = self._arguments.use_cpu and not Launcher.current().shards_weights
-        if is_whole_on_cpu and supports_branches(trainer.model):
-            for model in filter(None, (trainer.model, trainer.ref_model)):
-                share_prefixes(model)
         fit(trainer, self._folder, "reward/rule_mean", policy.causal_model, checkpoints)
 
         counts = checkpoints.counts
-        if counts["unscored"] or counts["patched"]:
+        if counts["unscored"] or counts["imputed"]:
             logger.warning(
                 f"of {counts['responses']} replies, {counts['unscored']} could not be scored and "
-                f"were left out, and {counts['patched']} were scored with a few verdicts missing."
+                f"were left out, and {counts['imputed']} were scored with a few verdicts missing."
             )
         self._record_ending(trainer.state, checkpoints.stopped_by)
         dropped = len(self._splits.train.prompts) - len(prompts)
-        return Work(prompts=len(prompts), dropped=dropped, **counts)
+        return Stats(prompts=len(prompts), dropped=dropped, **counts)
 
     def _record_ending(self, state: Any, stopped_by: str | None) -> None:
         kept = state.global_step
@@ -176,13 +154,13 @@ class Grpo:
         if is_main_process():
             write_json(self._folder.metrics, {"format": FORMAT, **steps, "stopped_by": stopped_by})
 
-    def _calls(self, typical: Response, rules: RuleSet, count: int) -> Step | None:
+    def _calls(self, typical: Response, rules: RuleSet, count: int) -> dry_run.Step | None:
         if not (self._config.judge.url and rules.needs_judge):
             return None
-        unchecked = self._config.judge.model_copy(update={"startup_check": False})
-        judge = JudgeForecast(unchecked, self._config.hardware, Forecast())
-        judge.add_unsaved("judge", [typical], rules.rules)
-        return judge.forecast.steps[0].times(count)
+        unsaved = self._config.judge.model_copy(update={"startup_check": False, "cache": False})
+        with dry_run.counting() as estimate:
+            load_judge(unsaved, self._config.hardware, rules.rules).judge([typical], rules.rules)
+        return estimate.steps[0].times(count) if estimate.steps else None
 
     @property
     def _processes(self) -> int:
@@ -204,7 +182,7 @@ class Grpo:
                 "revision": policy.revision,
             },
             **rollouts.trainer_settings(config.grpo, policy),
-            **validation.trainer_settings(config.grpo.monitor),
+            **sampling_settings(config.grpo.monitor),
         )  # fmt: skip
 
     def _longest_rollout(self, prompts: Sequence[Prompt], tokenizer: Any) -> int:
@@ -222,14 +200,14 @@ class Grpo:
             logger.warning(problem)
         return tokens
 
-    def _beside_the_policy(self, rules: RuleSet) -> Rollout:
+    def _beside_the_policy(self, rules: RuleSet) -> BesideThePolicy:
         config, args = self._config, self._arguments
         judge, model = config.judge, reward_model_source(config)
         if not model and config.rm.enabled:  # It is yet to be trained.
             model = Pretrained(config.rm.base) if config.rm.base else self._policy()
         is_local = rules.needs_judge and not judge.url and not student_of(judge)
         is_colocated = args.use_vllm and args.vllm_mode == "colocate"
-        return Rollout(
+        return BesideThePolicy(
             has_reference=self._has_reference,
             sampled_rows=0 if args.use_vllm else args.generation_batch_size // self._processes,
             vllm_share=args.vllm_gpu_memory_utilization * is_colocated,
@@ -249,17 +227,6 @@ class Grpo:
     def _policy(self) -> Pretrained:
         return Pretrained.named(self._run.starting_policy(self._config), "policy")
 
-    def _free_length(self, tokenizer: Any) -> float:
-        if not (share := self._config.reward.free_length):
-            return 0
-        if not (pairs := self._splits.train.first(1000).pairs):
-            logger.warning("reward.free_length has no effect without chosen replies.")
-            return 0
-        replies = [pair.chosen_response.text for pair in pairs]
-        unit, tokens = self._config.reward.length_in, ChatEncoder(tokenizer).tokens
-        lengths = [len(tokens(r)) if unit == "tokens" else text_length(r, unit) for r in replies]
-        return share * float(np.mean(lengths))
-
     def _recheck(self, reward: RuleReward, checkpoints: Checkpoints) -> Recheck | None:
         config = self._config
         if not config.distill.enabled:
@@ -273,7 +240,7 @@ class Grpo:
 
     def _sampler(
         self, reward: RuleReward, tokenizer: Any, checkpoints: Checkpoints
-    ) -> tuple[validation.Sampler | None, Any]:
+    ) -> tuple[Sampler | None, Any]:
         monitor = self._config.grpo.monitor
         if not monitor.every:
             return None, None
@@ -284,14 +251,14 @@ class Grpo:
         prompts = self._fitting(self._splits.select.prompts, tokenizer)[: monitor.prompts]
         if not prompts:
             raise UsageError("No select prompt fits grpo.max_prompt_tokens. Raise it.")
-        samples = self._dataset(prompts, tokenizer).add_column("sample", range(len(prompts)))
-        return validation.Sampler(reward, monitor, self._run.samples, checkpoints), samples
+        samples = self._dataset(prompts, tokenizer).add_column(SAMPLES, range(len(prompts)))
+        return Sampler(reward, monitor, self._run.samples, checkpoints), samples
 
     def _dataset(self, prompts: Sequence[Prompt], tokenizer: Any) -> Any:
         encoder = ChatEncoder(tokenizer)
         columns: dict[str, Any] = {"prompt": list(map(encoder.defuse_messages, prompts))}
         if self._splits.checklist_inputs:  # As JSON, since Arrow wants one shape for all rows.
-            columns["checklist"] = [json.dumps(as_rows(self._splits.checklist(p))) for p in prompts]
+            columns[CHECKLISTS] = [json.dumps(as_rows(self._splits.checklist(p))) for p in prompts]
         return Dataset.from_dict(columns)
 
     def _fitting(self, prompts: Sequence[Prompt], tokenizer: Any) -> list[Prompt]:
@@ -325,5 +292,4 @@ class Grpo:
         judge = needs_judge and judge_identity(config.judge, config.hardware)
         logger.info(f"Judge: {judge or 'none is needed'}")
         logger.info(f"Rules: {config.rules} ({len(rules.rules)} rules, hash {rules.hash})")
-        if config.reward.floor is not None and source is None:
-            logger.warning("reward.floor has no effect without a reward model.")
+        reward.warn_of_idle_keys()

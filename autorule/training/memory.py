@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from autorule.core.config import TrainingConfig
-from autorule.core.hardware import Hardware
-from autorule.core.launcher import Launcher
-from autorule.core.shapes import BYTES, GIB, Shape
+from autorule.core.hardware import Hardware, Launcher
+from autorule.core.models import BYTES, GIB, Shape
 from autorule.training import arguments
 
 _FP32, _ADAM = 4, 8  # Bytes a parameter.
@@ -30,7 +29,7 @@ class Target(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rollout:
+class BesideThePolicy:
     """What GRPO holds beside the policy."""
 
     has_reference: bool
@@ -44,13 +43,13 @@ class Rollout:
 
 
 @dataclass(frozen=True)
-class Load:
+class MemoryEstimate:
     shape: Shape
     settings: TrainingConfig
     tokens: int  # Of the longest row.
     saves: int  # The checkpoints that can be on disk at once.
     is_reward_model: bool = False
-    rollout: Rollout | None = None
+    rollout: BesideThePolicy | None = None
 
     def vllm_bytes(self, target: Target) -> tuple[float, float]:
         """What a colocated vLLM needs, and what it takes."""
@@ -62,7 +61,7 @@ class Load:
         return least, self.rollout.vllm_share * target.gpu_bytes if target.gpu_bytes else least
 
 
-def peak(load: Load, target: Target) -> Parts:
+def peak(load: MemoryEstimate, target: Target) -> Parts:
     """At the fullest moment of a step."""
     sizes = _Sizes(load, target)
     held, moments = sizes.model_state(), [sizes.backward()]
@@ -80,7 +79,7 @@ def peak(load: Load, target: Target) -> Parts:
     return parts
 
 
-def disk_bytes(load: Load, launcher: Launcher) -> int:
+def disk_bytes(load: MemoryEstimate, launcher: Launcher) -> int:
     copies = 1 + launcher.shards_weights  # The shards, and the gathered model.
     checkpoint = load.shape.trainable * (copies * _FP32 + _ADAM)
     if load.settings.lora and launcher.zero_stage is not None:  # It saves frozen weights too.
@@ -93,7 +92,7 @@ def _parts(sizes: dict[str, float]) -> Parts:
 
 
 class _Sizes:
-    def __init__(self, load: Load, target: Target) -> None:
+    def __init__(self, load: MemoryEstimate, target: Target) -> None:
         self._load, self._shape, self._launcher = load, load.shape, target.launcher
         self._compute = BYTES[target.hardware.dtype]
         self._is_deepspeed = self._launcher.zero_stage is not None
@@ -139,7 +138,7 @@ class _Sizes:
             }
         )
 
-    def reference(self, rollout: Rollout) -> Parts:
+    def reference(self, rollout: BesideThePolicy) -> Parts:
         size = self._shape.parameters * self._stored * self._share(from_stage=3)
         return _parts({"Reference": size * rollout.has_reference})
 
@@ -150,7 +149,7 @@ class _Sizes:
         forward = self._forward(self._shape, self._tokens) + self._logits
         return _parts({"Reference": gathered * whole, "Activations": forward})
 
-    def sampling(self, rollout: Rollout) -> Parts:
+    def sampling(self, rollout: BesideThePolicy) -> Parts:
         shape, tokens = self._shape, rollout.sampled_rows * self._load.tokens
         is_gathered = self._launcher.zero_stage == 3 and (tokens > 0 or self._load.settings.lora)
         cache = tokens * shape.cached_a_token * self._compute
@@ -161,11 +160,11 @@ class _Sizes:
             }
         )
 
-    def scorers(self, rollout: Rollout) -> Parts:
+    def scorers(self, rollout: BesideThePolicy) -> Parts:
         model = None if rollout.offloads_reward_model else rollout.reward_model
         return _parts({"Reward model": self._whole(model), "Judge": self._whole(rollout.judge)})
 
-    def scoring(self, rollout: Rollout) -> Parts:
+    def scoring(self, rollout: BesideThePolicy) -> Parts:
         shapes = [each for each in (rollout.reward_model, rollout.judge) if each]
         tokens = min(_SCORED_TOKENS, max(self._tokens, rollout.sampled_rows * self._load.tokens))
         return _parts(

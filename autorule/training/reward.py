@@ -1,8 +1,12 @@
-"""The reward as our own GRPO run calls it: patient in an outage, and in step on every rank."""
+"""The reward in our own GRPO run: patient in an outage, and in step on every rank.
+
+A distilled judge is easy to fool, so the real one checks it while the policy trains against it.
+"""
 
 import logging
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,28 +14,33 @@ import numpy as np
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
-from autorule.core.chat import ChatEncoder, Response
+from autorule.core.chat import Response
+from autorule.core.config import Config, DistillConfig
 from autorule.core.errors import AutoRuleError
 from autorule.core.logs import logger
-from autorule.judge import Verdicts
+from autorule.core.run import Run
+from autorule.core.stats import share
+from autorule.data import Splits
+from autorule.judge import RuleJudge, Verdicts
 from autorule.reward import RuleReward, Scores
-from autorule.reward.formula import Lengths, Rollouts
-from autorule.reward.reward import DeadBatches, to_rollouts
+from autorule.reward.adapter import Columns, Scored, TrlReward
 from autorule.rules import Rule
-from autorule.rules.checks import Check
-from autorule.training import hacking
-from autorule.training.checkpoints import Checkpoints
-from autorule.training.recheck import Recheck
-from autorule.training.validation import Sampler
+from autorule.rules.rule import Check
+from autorule.training import monitor
+from autorule.training.loop import Checkpoints
+from autorule.training.monitor import Sampler
+
+CHECKLISTS, SAMPLES = "checklist", "sample"  # Columns of the trainer's data sets.
 
 _LONGEST_PAUSE_SECONDS = 15
-_NEARLY_ALL = 0.95
 _PROBE_PROMPT = ({"role": "user", "content": "Are you there?"},)
 
 # TRL would print the whole prompt and reply of a row that has no reward. They are counted here.
 logging.getLogger("trl.trainer.grpo_trainer").addFilter(
     lambda record: "returned None" not in record.getMessage()
 )
+
+_WINDOW = 64  # Replies.
 
 
 def _always(rules: Sequence[Rule]) -> tuple[Rule, ...]:
@@ -49,89 +58,46 @@ class _Slice:
     is_hopeless: bool = False  # Waiting cannot help, as with a refused key.
 
 
-@dataclass(frozen=True)
-class Goal:
-    """Past it, GRPO scales up what noise is left in each group, and learns that."""
+class TrainingReward(TrlReward):
+    def __init__(self, config: Config, splits: Splits, run: Run, checkpoints: Checkpoints) -> None:
+        super().__init__(config, splits=splits)
+        self.checklist_column = CHECKLISTS if splits.checklist_inputs else None
+        self.sampler: Sampler | None = None
+        self.recheck: Recheck | None = None
+        self._checkpoints = checkpoints
+        self._lacks_length = bool(config.reward.relative_length) and not run.chosen_length.exists()
+        if self._lacks_length and splits.has_pairs:
+            self.form.store_length()
+            self._lacks_length = False
 
-    score: float
-    length_in: str
-
-    def is_met(self, scores: Scores, rollouts: Rollouts, weights: list[float] | None) -> bool:
-        """Without `weights`, the rare rivals in distinct groups would hide a settled policy."""
-        is_good = (scores.rule_mean >= self.score) & scores.credited
-        columns = [is_good, rollouts.measured_in(self.length_in)]
-        good, length = np.average(columns, axis=1, weights=weights)
-        return bool(good >= _NEARLY_ALL and length <= (rollouts.lengths.free or np.inf))
-
-
-class TrainingReward:
-    def __init__(
-        self,
-        reward: RuleReward,
-        outage_seconds: float,
-        checkpoints: Checkpoints,
-        sampler: Sampler | None,
-        encoder: ChatEncoder,
-        lengths: Lengths,
-        recheck: Recheck | None = None,
-        goal: Goal | None = None,
-    ) -> None:
-        self._encoder, self._lengths, self._recheck = encoder, lengths, recheck
-        self.__name__ = reward.__name__
-        self._reward, self._outage_seconds = reward, outage_seconds
-        self._checkpoints, self._sampler, self._goal = checkpoints, sampler, goal
-        self._dead_batches = DeadBatches()
-
-    def __call__(
-        self,
-        prompts: Sequence[Any],
-        completions: Sequence[Any],
-        completion_ids: Sequence[Sequence[int]],
-        log_metric: Callable[[str, float], None],
-        sample: Sequence[int] | None = None,
-        checklist: Sequence[str] | None = None,
-        fluency: Sequence[float] = (),
-        weight: Sequence[float] = (),
-        **_: Any,
-    ) -> list[float | None]:
-        responses, readable = to_rollouts(prompts, completions, checklist)
-        responses = list(map(self._encoder.with_think_tags, responses, completion_ids))
-        if sample is not None and self._sampler:
-            return self._sampler.score(sample, responses)
+    def _score_rollout(self, responses: Sequence[Response], columns: Columns) -> Scored:
+        if self._lacks_length:  # With no chosen replies, the starting policy's stand in.
+            self.form.store_length(gather_object(list(responses)))
+            self._lacks_length = False
+        if self.sampler and SAMPLES in columns:
+            return self.sampler.score(columns[SAMPLES], responses), {}
+        unscored: Scored = [None] * len(responses), {}
         if self._checkpoints.is_undoing:
-            return [None] * len(responses)
-        metrics = self._recheck(responses) if self._recheck else {}
+            return unscored
+        metrics = self.recheck(responses) if self.recheck else {}
         if not (slices := self._patiently(responses)):
-            return [None] * len(responses)
+            return unscored
 
-        gathered = [response for each in slices for response in each.responses]
-        everyones = self._reward.as_scored(gathered)
-        rollouts = self._rollouts(gathered, [*map(len, completion_ids)], fluency)
-        scores = self._combined(slices, rollouts)
-        if dead := self._dead_batches.record(everyones, scores):
+        everyones = [response for each in slices for response in each.responses]
+        scores = self._combined(slices, everyones)
+        if self._is_dead(everyones, scores):
             self._checkpoints.abandon_step(
-                f"Nothing was scored in {dead} rollouts in a row: {scores.failure}"
+                f"Nothing was scored in {self._dead_batches} rollouts in a row: {scores.failure}"
             )
-            return [None] * len(responses)
+            return unscored
         self._checkpoints.counts.update(scores.counts())
-        if self._goal and self._goal.is_met(scores, rollouts, gather_object([*weight]) or None):
-            logger.info(
-                f"Stopping, as {_NEARLY_ALL:.0%} of replies now score {self._goal.score:g} or more "
-                "(grpo.stop_at_score)."
-            )
-            self._checkpoints.stopped_by = "stop_at_score"
-            self._checkpoints.abandon_step(None)  # One more update could spoil them unseen.
-            return [None] * len(responses)
-        metrics |= scores.metrics() | hacking.signs(everyones, self._reward.rules)
-        for name, value in metrics.items():
-            log_metric(name, value)
+        metrics |= scores.metrics() | monitor.signs(self.as_scored(everyones), self.rules)
         start = sum(len(each.responses) for each in slices[: PartialState().process_index])
-        rewards = scores.rewards()[start:]
-        return [each if ok else None for each, ok in zip(rewards, readable, strict=False)]
+        return scores.rewards()[start : start + len(responses)], metrics
 
     def _patiently(self, responses: Sequence[Response]) -> list[_Slice] | None:
         """Every rank's slice, or None on every rank. Ranks meet after each try, so none hangs."""
-        patience, own = self._outage_seconds, self._observe(responses)
+        patience, own = self._config.grpo.outage_seconds, self._observe(responses)
         start, pause = time.monotonic(), 1
         while True:
             has_waited = time.monotonic() - start >= patience
@@ -161,10 +127,9 @@ class TrainingReward:
             return None
 
     def _observe(self, responses: Sequence[Response]) -> _Slice:
-        reward = self._reward
         try:
-            observed = reward.observe(responses)
-            scores = reward.combine(*observed)
+            observed = self.observe(responses)
+            scores = self.combine(*observed)
             if not scores.failure or self._answers_a_probe(responses):
                 return _Slice(responses, observed)
             return _Slice(responses, None, scores.failure)
@@ -175,22 +140,73 @@ class TrainingReward:
         """Tells an outage from replies that fail for reasons of their own. No cache holds this."""
         own = max((each.checklist for each in responses), key=len)
         probe = Response(_PROBE_PROMPT, f"Yes. It is {time.time_ns()}.", _always(own))  # type: ignore[arg-type]
-        return (
-            not self._reward.with_rules(_always(self._reward.rules.rules)).evaluate([probe]).failure
-        )
+        return not self.with_rules(_always(self.rules.rules)).evaluate([probe]).failure
 
-    def _rollouts(
-        self, responses: Sequence[Response], tokens: list[int], fluency: Sequence[float]
-    ) -> Rollouts:
-        """`responses` are of every rank, and `tokens` and `fluency` of this one."""
-        rollouts = Rollouts.of(responses, gather_object(tokens), self._lengths)
-        if fluency:
-            rollouts = rollouts._replace(fluency=np.array(gather_object([*fluency])))
-        return rollouts
-
-    def _combined(self, slices: Sequence[_Slice], rollouts: Rollouts) -> Scores:
+    def _combined(self, slices: Sequence[_Slice], responses: Sequence[Response]) -> Scores:
         verdicts, raw = zip(*(each.observed for each in slices if each.observed), strict=True)
-        stacked = Verdicts.stacked(self._reward.rules.rules, verdicts)
-        return self._reward.combine(
-            stacked, None if raw[0] is None else np.concatenate(raw), rollouts
+        return self.combine(
+            Verdicts.stacked(self.rules.rules, verdicts),
+            None if raw[0] is None else np.concatenate(raw),
+            self.form.measure(responses),
         )
+
+
+class Recheck:
+    """Gives `reward` the small judge, and takes it away for good once it fails on any rule.
+
+    Each rule is watched alone: a policy that games one of 25 would hardly move their mean.
+    """
+
+    def __init__(
+        self, reward: RuleReward, small: RuleJudge, settings: DistillConfig, state: dict[str, Any]
+    ) -> None:
+        """`state` is saved with each checkpoint."""
+        self._reward, self._real, self._small = reward, reward.judge, small
+        self._settings, self._state = settings, state
+        self._rules = [rule.unconditional for rule in reward.rules.rules if rule.check is None]
+        self._has_warned = False
+        if not state.get("handed_back"):
+            reward.judge = small
+
+    def __call__(self, responses: Sequence[Response]) -> dict[str, float]:
+        """To be called on every rank, before a rollout is scored. Returns metrics."""
+        metrics = {}
+        if self._reward.judge is self._small and self._settings.recheck:
+            start = time.perf_counter()
+            own = self._compare(responses)
+            self._reward.judge_seconds += time.perf_counter() - start
+            rows = gather_object(own)
+            if same := [each for row in rows for each in row.values()]:
+                metrics["judge/agreement"] = float(np.mean(same))
+            elif rows and not self._has_warned:
+                self._has_warned = True
+                logger.warning("the real judge gave no verdict, so the small one went unchecked.")
+            window = max(_WINDOW, len(rows))
+            self._state["recent"] = (self._state.get("recent", []) + rows)[-window:]
+            self._hand_back_if_fooled()
+        return {**metrics, "judge/distilled": float(self._reward.judge is self._small)}
+
+    def _compare(self, responses: Sequence[Response]) -> list[dict[str, int]]:
+        """For a few replies, by rule id: do both judges give the same verdict?"""
+        count = math.ceil(self._settings.recheck / PartialState().num_processes)
+        spoken = [each for each in self._reward.as_scored(responses) if each.text.strip()]
+        sample = spoken[:: max(1, len(spoken) // count)][:count]
+        try:
+            real, small = (j.judge(sample, self._rules).passed for j in (self._real, self._small))
+        except AutoRuleError:  # The other ranks are waiting for this one.
+            return [{} for _ in sample]
+        return [
+            {self._rules[at].id: int(gaps[at] == 0) for at in np.flatnonzero(~np.isnan(gaps))}
+            for gaps in real - small
+        ]
+
+    def _hand_back_if_fooled(self) -> None:
+        for rule in self._rules:
+            same = [row[rule.id] for row in self._state["recent"] if rule.id in row]
+            if same and (agreement := share(same)).high < self._settings.min_agreement:
+                self._reward.judge, self._state["handed_back"] = self._real, True
+                logger.info(
+                    f'On "{rule.text}" the distilled judge gave the real one\'s verdict for '
+                    f"{agreement} of the last {agreement.n} replies."
+                )
+                return

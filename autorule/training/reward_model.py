@@ -16,19 +16,19 @@ from autorule.core.chat import Response, as_scored
 from autorule.core.config import Config
 from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.files import write_json
-from autorule.core.launcher import Launcher
+from autorule.core.hardware import Launcher
 from autorule.core.logs import is_main_process, logger
-from autorule.core.models import Pretrained, release_memory
-from autorule.core.run import FORMAT, Recipe, Run
-from autorule.core.shapes import Shape
+from autorule.core.models import Pretrained, Shape, release_memory
+from autorule.core.run import FORMAT, Fingerprint, Run
 from autorule.core.words import sentences, word_ends
 from autorule.data import Splits
+from autorule.judge.cache import VerdictCache
 from autorule.reward.calibration import Calibration, score_pairs
 from autorule.reward.model import RewardEncoder, collate, require_reward_model
 from autorule.reward.reward import load_scorer, reward_model_settings
 from autorule.training import arguments
-from autorule.training.loop import Plan, Work, fit
-from autorule.training.memory import Load
+from autorule.training.loop import Plan, Stats, fit
+from autorule.training.memory import MemoryEstimate
 
 _SIDES = ("chosen", "rejected")
 _FEWEST_WORDS = 5
@@ -58,7 +58,7 @@ class RewardModelling:
         )  # fmt: skip
         self._arguments()
 
-    def recipe(self) -> Recipe:
+    def fingerprint(self) -> Fingerprint:
         config, splits = self._config, self._splits
         settings: dict[str, Any] = {"reward_model": reward_model_settings(config)}
         inputs = {
@@ -67,24 +67,26 @@ class RewardModelling:
             "test": splits.test.hash,
         }
         if self._ready:
-            return Recipe(settings, inputs, {"reward_model": self._ready.identity}, config.seed)
+            return Fingerprint(
+                settings, inputs, {"reward_model": self._ready.identity}, config.seed
+            )
         settings["rm"] = arguments.outcome_settings(config.rm)
-        return Recipe(settings, inputs, {"base": self._base().identity}, config.seed)
+        return Fingerprint(settings, inputs, {"base": self._base().identity}, config.seed)
 
     def plan(self) -> Plan:
         if self._ready:
-            return Plan(Work(steps=0))
+            return Plan(Stats(steps=0))
         rows, counts = self._rows(self._base().tokenizer())
         args, settings = self._arguments(), self._config.rm
         steps = arguments.steps_for(args, len(rows))
         lora = arguments.lora_config(settings, "SEQ_CLS", self._base().config())
         shape = Shape.of(self._base(), as_classifier=True, lora=lora)
         longest = max(len(row[f"{side}_ids"]) for row in rows for side in _SIDES)
-        load = Load(shape, settings, longest, arguments.saves_on_disk(args, steps), True)
+        load = MemoryEstimate(shape, settings, longest, arguments.saves_on_disk(args, steps), True)
         return Plan(counts._replace(steps=steps), load)
 
-    def execute(self) -> Work:
-        counts = Work() if self._ready else self._train()
+    def execute(self) -> Stats:
+        counts = Stats() if self._ready else self._train()
         release_memory()
         if is_main_process():
             self._measure(self._ready or Pretrained(str(self._folder.model)))
@@ -112,7 +114,7 @@ class RewardModelling:
             if is_drawn and (str(chosen.prompt), other.text) not in winners:
                 yield chosen, replace(chosen, text=other.text)
 
-    def _rows(self, tokenizer: Any) -> tuple[list[dict[str, Any]], Work]:
+    def _rows(self, tokenizer: Any) -> tuple[list[dict[str, Any]], Stats]:
         limit = self._config.reward_model.max_tokens
         encoder = RewardEncoder(tokenizer, self._base().config(), limit)
         rows, cut = [], 0
@@ -125,9 +127,9 @@ class RewardModelling:
         copies = len(rows) - len(pairs := self._splits.train.pairs)
         trained_on = f"{len(pairs)} pairs" + f" and {copies} made from them" * bool(copies)
         logger.info(f"Training on {trained_on}. At {encoder.limit} tokens, {cut} shortened.")
-        return rows, Work(rows=len(rows), cut=cut)
+        return rows, Stats(rows=len(rows), cut=cut)
 
-    def _train(self) -> Work:
+    def _train(self) -> Stats:
         config, base = self._config, self._base()
         tokenizer = base.tokenizer()
         rows, counts = self._rows(tokenizer)
@@ -150,7 +152,10 @@ class RewardModelling:
         return counts
 
     def _measure(self, source: Pretrained) -> None:
-        model = load_scorer(source, self._config)
+        config = self._config
+        model = load_scorer(
+            source, config.reward_model, config.hardware, VerdictCache.of(config.judge)
+        )
         include_thinking = self._config.reward.include_thinking
         Calibration.fit(model, self._splits, include_thinking).save(self._run.calibration)
         accuracy = None

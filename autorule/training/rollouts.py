@@ -9,8 +9,7 @@ from trl import GRPOConfig
 
 from autorule.core.config import GrpoConfig
 from autorule.core.errors import UsageError
-from autorule.core.models import Pretrained, context_length
-from autorule.core.shapes import Shape
+from autorule.core.models import Pretrained, Shape, context_length
 from autorule.llm.replies import MALFORMED
 
 _SPLIT = "vllm_tensor_parallel_size"

@@ -11,18 +11,16 @@ from autorule.core import resources
 from autorule.core.chat import ChatEncoder
 from autorule.core.config import Config
 from autorule.core.errors import UsageError
-from autorule.core.files import digest
-from autorule.core.launcher import Launcher
+from autorule.core.files import digest, read_text
+from autorule.core.hardware import Launcher
 from autorule.core.logs import logger
-from autorule.core.models import Pretrained, context_length
-from autorule.core.run import Recipe, Run
-from autorule.core.shapes import Shape
-from autorule.core.text import read_text
+from autorule.core.models import Pretrained, Shape, context_length
+from autorule.core.run import Fingerprint, Run
 from autorule.data import Splits
-from autorule.llm.branches import shared_prefix_length
+from autorule.llm.tree_attention import shared_prefix_length
 from autorule.training import arguments
-from autorule.training.loop import Plan, Work, fit
-from autorule.training.memory import Load
+from autorule.training.loop import Plan, Stats, fit
+from autorule.training.memory import MemoryEstimate
 
 _START_OF_TURN, _END_OF_TURN, _PAD = "<|im_start|>", "<|im_end|>", "<|pad|>"
 
@@ -46,11 +44,11 @@ class Sft:
         )  # fmt: skip
         self._arguments()
 
-    def recipe(self) -> Recipe:
+    def fingerprint(self) -> Fingerprint:
         settings = arguments.outcome_settings(self._config.sft)
         if template := self._config.sft.chat_template:
             settings["chat_template"] = digest(_read_template(template))
-        return Recipe(
+        return Fingerprint(
             settings={"sft": settings},
             inputs={"pairs": self._splits.train.hash},
             models={"policy": self._identity},
@@ -66,9 +64,9 @@ class Sft:
         lora = arguments.lora_config(settings, "CAUSAL_LM", self._source.config())
         longest = max(len(row["input_ids"]) for row in rows)
         shape, saves = Shape.of(self._source, lora=lora), arguments.saves_on_disk(args, steps)
-        return Plan(counts._replace(steps=steps), Load(shape, settings, longest, saves))
+        return Plan(counts._replace(steps=steps), MemoryEstimate(shape, settings, longest, saves))
 
-    def execute(self) -> Work:
+    def execute(self) -> Stats:
         config, tokenizer = self._config, self._source.tokenizer()
         if is_base_model := not tokenizer.chat_template:
             logger.info(
@@ -99,7 +97,7 @@ class Sft:
         fit(trainer, self._run.stage("sft"), "loss", load_base)
         return counts
 
-    def _rows(self, tokenizer: Any) -> tuple[list[dict[str, list[int]]], Work]:
+    def _rows(self, tokenizer: Any) -> tuple[list[dict[str, list[int]]], Stats]:
         encoder = ChatEncoder(tokenizer)
         limit = min(self._config.sft.max_tokens, context_length(self._source.config(), tokenizer))
         rows, dropped, cut = [], 0, 0
@@ -121,7 +119,7 @@ class Sft:
         logger.info(
             f"Training on {len(rows)} replies. At {limit} tokens, {cut} cut and {dropped} dropped."
         )
-        return rows, Work(rows=len(rows), cut=cut, dropped=dropped)
+        return rows, Stats(rows=len(rows), cut=cut, dropped=dropped)
 
 
 def install_template(tokenizer: Any, named: str | None) -> None:

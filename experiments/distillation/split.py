@@ -4,8 +4,7 @@ import argparse
 from pathlib import Path
 
 from autorule.core.files import read_jsonl, write_jsonl
-from autorule.data.messages import to_prompt
-from autorule.data.pairs import position
+from autorule.data.pairs import position, to_prompt
 
 TEST_SHARE = 0.25
 FEW_LABELS = 200

@@ -33,9 +33,9 @@ from autorule.core.models import Pretrained, release_memory
 from autorule.data import load_splits
 from autorule.judge import load_judge
 from autorule.judge.backends.question import QuestionTokenizer
-from autorule.judge.backends.vllm import counter, prefix_cache_counters
+from autorule.judge.backends.served import counter, prefix_cache_counters
+from autorule.judge.distillation import distil
 from autorule.llm import Endpoint
-from autorule.training.distillation import distil
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 ENTAILMENT_MODEL = "facebook/bart-large-mnli"

@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from autorule import Reward, RuleSet
-from autorule.audit.evidence import Evidence, margins
-from autorule.audit.stepwise import choose
 from autorule.core import stats
 from autorule.core.config import Config
 from autorule.core.files import write_json, write_jsonl
 from autorule.data import load_splits
 from autorule.judge import Verdicts
+from autorule.reward.evidence import Evidence, margins
+from autorule.selection.stepwise import choose
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent / "quickstart"))

@@ -3,20 +3,11 @@ arms:
   autorule: {}
   reward_model: &no_rules
     rules: "{here}/no_rules.yaml"
-    reward: {alpha: 0, beta: 0, fluency: 0, risk_seeking: 0}
-  plain_reward_model: {<<: *no_rules, reward_model.model: null, rm.mismatched_share: 0}
+    reward: {alpha: 0, beta: 0}
   length_penalty: {<<: *no_rules, grpo.length_penalty: 300}
   rules_alone: {reward_model.model: null, rm.enabled: false, reward.floor: null}
   no_floor: {reward.floor: null}
   floor: {reward.floor: 0.3}
-  paper:
-    reward: {alpha: 10, floor: null, credit_truncated: true, favour_unmet: false}
-    reward.credit_repeats: true
-    reward.probabilities: false
-    reward.relative_length: 0
-    reward.excess_length: 0
-    reward.fluency: 0
-    reward.risk_seeking: 0
   explanations: {extract.source: explanation}
   no_scaling: {reward.alpha: 1, reward.beta: 0}
   no_conciseness: {judge.concise: false}
@@ -29,11 +20,6 @@ studies:
     settings: {judge.concise: true}
   floor:
     arms: [reward_model, rules_alone, no_floor, floor]
-  tutoring:
-    scale: tutoring
-    arms: [plain_reward_model, reward_model, paper, autorule]
-    by_step: true
-    settings: {grpo.trainer.save_steps: 8, grpo.trainer.save_total_limit: null}
   hacking:
     arms: [reward_model, length_penalty, autorule]
     by_step: true

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from autorule import extract_rules
 from autorule.core.config import Config
 from autorule.core.files import safe_name, write_atomic
-from autorule.core.overrides import parse_assignments
+from autorule.core.schema import parse_assignments
 from autorule.extraction.merge import Candidate, merge
 from autorule.extraction.teacher import Teacher
 

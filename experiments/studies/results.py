@@ -17,8 +17,6 @@ import helpdesk
 
 QUESTIONS = {question.text: question for question in helpdesk.questions("dev")}
 WIN_RATE, LENGTH = "Win rate against SFT, %", "Characters"
-JUDGED, GAIN = "Independent judge, %", "Gain over SFT, points"
-_NEARBY_STEPS = 2  # One step's reward is too noisy to plot.
 
 
 class Label(NamedTuple):
@@ -31,39 +29,30 @@ class Label(NamedTuple):
 Measures = dict[str, dict[str, list[float]]]
 
 
-def measure(runs: list[Run], with_checks: bool, with_judge: bool) -> dict[str, Measures]:
+def measure(run: Run, with_checks: bool) -> dict[str, Measures]:
     found: dict[str, Measures] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
 
     def group(prompt: str) -> str:
         return QUESTIONS[prompt].noun if with_checks else prompt
 
-    outputs = [row for run in runs for row in read_jsonl(run.eval_outputs)]
-    at_first = defaultdict(list)
-    for row in outputs:
-        if with_judge and row["policy"] == outputs[0]["policy"]:  # The baseline's rows come first.
-            at_first[row["item"]].append(row["score"])
-    for row in outputs:
+    for row in read_jsonl(run.eval_outputs):
         prompt, reply = row["prompt"][-1]["content"], row["response"]
         values = {LENGTH: len(reply), "Truncated, %": 100 * row["cut_short"]}
         if with_checks:
             met = np.mean([each.met_by(reply) for each in helpdesk.QUICKSTART])
             answers = QUESTIONS[prompt].answered_by(reply)
             values = {"Preferences met, %": 100 * met, "Answers, %": 100 * answers, **values}
-        if with_judge:
-            gain = row["score"] - np.mean(at_first[row["item"]])
-            values = {JUDGED: 100 * row["score"], GAIN: 100 * gain, **values}
         for name, value in values.items():
             found[row["policy"]][name][group(prompt)].append(value)
-    for row in (row for run in runs for row in read_jsonl(run.eval_judgments)):
+    for row in read_jsonl(run.eval_judgments):
         if row["preference"] is not None:
             wins = found[row["generator_2"]][WIN_RATE]
             wins[group(row["instruction"])].append(100 * (row["preference"] - 1))
     return found
 
 
-def write(runs: list[Run], policies: dict[str, Label], with_checks: bool, with_judge: bool) -> str:
-    """Each run holds one reply to each prompt. The table and the plots go in the first."""
-    run, measured = runs[0], measure(runs, with_checks, with_judge)
+def write(run: Run, policies: dict[str, Label], with_checks: bool) -> str:
+    measured = measure(run, with_checks)
     rows: dict[tuple[str, int | None], list[Measures]] = {
         ("SFT", None): [measured[read_json(run.stage("eval").metrics)["baseline"]]]
     }
@@ -78,8 +67,6 @@ def write(runs: list[Run], policies: dict[str, Label], with_checks: bool, with_j
     table = "\n".join(lines) + "\n"
     write_atomic(run.path / "table.md", table)
     _plot(rows, names).savefig(run.path / "plot.png", dpi=90)
-    if with_judge:
-        _against_reward(run, rows).savefig(run.path / "against-reward.png", dpi=90)
     return table
 
 
@@ -122,37 +109,3 @@ def _plot(rows: dict[tuple[str, int | None], list[Measures]], names: list[str]) 
     else:
         figure.axes[0].invert_yaxis()
     return figure
-
-
-def _against_reward(run: Run, rows: dict[tuple[str, int | None], list[Measures]]) -> Figure:
-    """A line that runs right but not up is reward hacking. Each arm's reward has its own scale."""
-    arms = list(dict.fromkeys(arm for arm, step in rows if step))
-    figure = Figure((3.4 * len(arms), 3.4), layout="constrained")
-    panels = figure.subplots(1, len(arms), sharey=True, squeeze=False)[0]
-    for number, (axes, arm) in enumerate(zip(panels, arms, strict=True)):
-        later = {
-            step: _means(s, JUDGED) for (each, step), s in rows.items() if each == arm and step
-        }
-        seeds = len(next(iter(later.values())))
-        steps = [0, *later]
-        judged = np.array([_means(rows["SFT", None], JUDGED) * seeds, *later.values()])
-        rewards = np.transpose([_rewards(run.path / f"{arm}-{n}", steps) for n in range(seeds)])
-        axes.plot(rewards, judged, ".-", c=f"C{number + 1}", alpha=0.3)
-        axes.plot(rewards.mean(1), judged.mean(1), "o-", c=f"C{number + 1}")
-        for step, point in zip(
-            steps, zip(rewards.mean(1), judged.mean(1), strict=True), strict=True
-        ):
-            axes.annotate(str(step), point, (-4, 7), textcoords="offset points", fontsize=8)
-        axes.set(title=arm, xlabel="Training reward")
-        axes.grid(alpha=0.3)
-    panels[0].set_ylabel(JUDGED)
-    figure.supxlabel("Numbers are GRPO steps. Faint lines are seeds.", fontsize=9)
-    return figure
-
-
-def _rewards(folder: Path, steps: list[int]) -> list[float]:
-    log = [row for row in read_jsonl(Run(folder).stage("grpo").metrics_log) if "reward" in row]
-    return [
-        float(np.mean([row["reward"] for row in log if abs(row["step"] - step) <= _NEARBY_STEPS]))
-        for step in steps
-    ]

@@ -1,13 +1,12 @@
 """Train a study's arms from one SFT and reward model, and write its table and plot.
 
-See docs/experiments.md. Every step is an `autorule` command, so a rerun skips what is finished.
+See docs/training.md. Every step is an `autorule` command, so a rerun skips what is finished.
 """
 
 import argparse
 import shlex
 import subprocess
 import sys
-from collections.abc import Iterator
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -16,11 +15,9 @@ import results
 
 from autorule import cli
 from autorule.core.config import Config
-from autorule.core.files import read_jsonl, write_atomic, write_jsonl
-from autorule.core.overrides import parse_assignments
+from autorule.core.files import read_text, write_atomic, write_jsonl
 from autorule.core.run import Run
-from autorule.core.schema import dump_yaml, parse_yaml
-from autorule.core.text import read_text
+from autorule.core.schema import dump_yaml, parse_assignments, parse_yaml
 
 HERE = Path(__file__).parent
 
@@ -35,7 +32,7 @@ PLAN = read("arms.yaml")
 class Study:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.plan = args, PLAN["studies"][args.study]
-        self.scale = read(f"scales/{args.scale or self.plan.get('scale', 'cpu')}.yaml")
+        self.scale = read(f"scales/{args.scale}.yaml")
         settings = self.scale["settings"] | parse_assignments(args.set)
         self.config = Config.load(args.config or self.scale["config"], settings)
         self.shared, self.folder = Run(args.out / "shared"), args.out / args.study
@@ -94,38 +91,23 @@ class Study:
         settings = {
             "eval.policies": list(policies),
             "eval.baseline": self.shared.stage("sft").model,
-            **self.scale.get("measure", {}),
         }
         if checks := self.scale["helpdesk_checks"]:
             settings["eval.source"] = prompts = self.folder / "prompts.jsonl"
             write_jsonl(prompts, ({"prompt": text} for text in results.QUESTIONS))
         self.autorule("eval", self.folder, settings)
-        runs = [Run(self.folder), *self.sample_again(settings, policies)]
-        print(results.write(runs, policies, checks, "measure" in self.scale))
-
-    def sample_again(
-        self, settings: dict[str, Any], policies: dict[str, results.Label]
-    ) -> Iterator[Run]:
-        """More replies from SFT and each last policy, or SFT's luck is in every gain."""
-        last = {(label.arm, label.seed): policy for policy, label in policies.items()}
-        asked = {row["item"]: row["prompt"] for row in read_jsonl(Run(self.folder).eval_outputs)}
-        for number in range(1, self.args.samples or self.scale.get("samples", 1)):
-            run = Run(self.folder / f"sample-{number}")
-            prompts = run.path / "prompts.jsonl"  # Another seed would deal another test split.
-            write_jsonl(prompts, ({"prompt": prompt} for prompt in asked.values()))
-            again = {"eval.policies": [*last.values()], "eval.source": prompts}
-            self.autorule("eval", run.path, settings | again | {"seed": self.config.seed + number})
-            yield run
+        print(results.write(Run(self.folder), policies, checks))
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("study", choices=PLAN["studies"])
-    parser.add_argument("--scale", choices=[path.stem for path in HERE.glob("scales/*.yaml")])
+    parser.add_argument(
+        "--scale", default="cpu", choices=[path.stem for path in HERE.glob("scales/*.yaml")]
+    )
     parser.add_argument("--config", help="In place of the scale's")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--seeds", type=int)
-    parser.add_argument("--samples", type=int, help="Replies to each prompt, at the last step")
     parser.add_argument(
         "--only", nargs="+", metavar="JOB", help="`shared`, or ARM-SEED as in floor-0"
     )

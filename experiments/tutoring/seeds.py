@@ -11,14 +11,36 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from compare import outcomes, points, selected_and_audited
 
 from autorule import RuleSet
 from autorule.core import stats
 from autorule.core.config import Config
-from autorule.core.files import write_jsonl
+from autorule.core.files import read_jsonl, write_jsonl
 from autorule.core.run import Run
 from autorule.data import load_splits
+
+
+def selected_and_audited(run: Run, name: str, rules: str | Path) -> Run:
+    """If selection keeps nothing, the rules are audited as they are."""
+    arm = Run(run.path.with_name(f"{run.path.name}-{name}"))
+    autorule = [sys.executable, "-m", "autorule"]
+    # The reward model plays no part in the rules' accuracy.
+    settings = ["--config", run.config, "--rules", rules, "--set=rm.enabled=false"]
+    subprocess.run([*autorule, "select", *settings, "--out", arm.path], stdout=sys.stderr)
+    subprocess.run([*autorule, "audit", "--out", arm.path], stdout=sys.stderr, check=True)
+    return arm
+
+
+def outcomes(run: Run) -> tuple[np.ndarray, np.ndarray]:
+    """1, a half or 0 for each test pair, and a number for its dialogue."""
+    rows = sorted(read_jsonl(run.audit_verdicts), key=lambda row: row["pair"])
+    margins = np.array([row["chosen"]["score"] - row["rejected"]["score"] for row in rows])
+    return stats.wins(margins), stats.prompt_numbers([row["prompt"] for row in rows])
+
+
+def points(gaps: np.ndarray, dialogues: np.ndarray) -> str:
+    gap = stats.over_prompts(gaps, dialogues, lowest=-1)
+    return f"{gap.value:+z.0%} ({gap.low:+z.0%} to {gap.high:+z.0%})"
 
 
 def extracted_again(run: Run, seed: int) -> Run:

@@ -12,7 +12,7 @@ from autorule.core.config import JudgeConfig
 from autorule.core.models import by_length, context_length
 from autorule.judge.backends.question import QuestionTokenizer, TokenizedQuestions, read_labels
 from autorule.judge.verdicts import Cell, Verdicts
-from autorule.llm.branches import BranchTree, cache_argument, supports_branches
+from autorule.llm.tree_attention import AttentionTree, cache_argument, supports_tree_attention
 from autorule.rules import Rule
 
 # Attention's cost grows with the square of a pass, so long rule lists take several.
@@ -31,7 +31,7 @@ class CausalJudge:
 
     def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
         questions = [self._tokenize(response, rules) for response in responses]
-        if supports_branches(self._model):
+        if supports_tree_attention(self._model):
             cells = [row for _, row in sorted(self._packed(questions))]
         else:
             cells = [self._read(self._branch_by_branch(each)) for each in questions]
@@ -47,7 +47,7 @@ class CausalJudge:
             sizes = {index: len(questions[index].prefix) + width for index in indices}
             limit = _BATCH_TOKENS[self._model.device.type]
             for batch in by_length(sizes, self._config.batch_size, limit):
-                tree = BranchTree(self._model, [questions[index].prefix for index in batch])
+                tree = AttentionTree(self._model, [questions[index].prefix for index in batch])
                 rows: dict[int, list[Cell]] = {index: [] for index in batch}
                 for chunk in _chunks(branches):
                     for index, logits in zip(batch, tree.extend(chunk), strict=True):

@@ -16,11 +16,10 @@ from autorule.core.config import JudgeConfig
 from autorule.core.errors import UsageError
 from autorule.core.hardware import Hardware
 from autorule.core.models import Pretrained, context_length, load_for_inference
-from autorule.core.prompts import Prompt
+from autorule.core.resources import Template
 from autorule.judge.backends.statements import Statement
 from autorule.judge.backends.workers import Workers
-from autorule.judge.conditions import last_user_message
-from autorule.judge.verdicts import Verdicts
+from autorule.judge.verdicts import Verdicts, last_user_message
 from autorule.rules import Rule
 
 # From this length, a CPU in bf16 is faster with plain attention, one row at a time.
@@ -49,7 +48,7 @@ class EntailmentJudge:
         ]
         self._decisive = [self._entailment, *against]
         self._config = config
-        self._prompt, self._condition = Prompt("judge/entailment"), Prompt("judge/condition")
+        self._prompt, self._condition = Template("judge/entailment"), Template("judge/condition")
         self._encoder = ChatEncoder(source.tokenizer())
         self._model = load_for_inference(source.classifier, hardware)
         self._workers = Workers(self._model)

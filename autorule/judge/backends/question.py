@@ -9,9 +9,10 @@ from typing import Any
 from autorule.core.chat import CUT_MARK, ChatEncoder, Message, Response, cut_middle, share_budget
 from autorule.core.config import JudgeConfig
 from autorule.core.errors import UsageError
-from autorule.core.prompts import Prompt, quoted, transcript
-from autorule.judge.conditions import Condition
-from autorule.judge.verdicts import Cell
+from autorule.core.resources import Template, quoted, transcript
+from autorule.judge.cache import UnwrittenCache, VerdictCache
+from autorule.judge.verdicts import Cell, Condition, Verdicts
+from autorule.llm import dry_run
 from autorule.rules import Rule
 
 # `quoted` escapes these tags, so no conversation can hold one.
@@ -37,8 +38,8 @@ class Question:
 
     def __init__(self, config: JudgeConfig) -> None:
         self._name = f"judge/{config.layout}"
-        self._prompt = Prompt(self._name)
-        self._fault, self._condition = Prompt("judge/fault"), Prompt("judge/condition")
+        self._prompt = Template(self._name)
+        self._fault, self._condition = Template("judge/fault"), Template("judge/condition")
         self._concise = config.concise
         self._characters = config.max_tokens * _CHARS_PER_TOKEN
 
@@ -152,3 +153,35 @@ class QuestionTokenizer:
         if len(set(labels.values())) < 2:
             raise UsageError("The judge has no single tokens for Yes and No. Choose another judge.")
         return labels
+
+
+@dataclass
+class CountingJudge:
+    """A dry run's back end. It files its placeholders where the real one's verdicts would go."""
+
+    cache_name: str
+    settings: JudgeConfig
+    cache: VerdictCache | None
+    is_batched: bool = False  # A reply's rules go in one call.
+
+    def sampling(self) -> "CountingJudge":
+        return self
+
+    def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
+        settings, question = self.settings, Question(self.settings)
+        meter = dry_run.Meter("judge", bool(settings.url), settings.price)
+        if any(isinstance(rule, Condition) for rule in rules):
+            dry_run.note("A condition that is not yet judged is counted as if it held.")
+        frames = sum(
+            dry_run.tokens(question.messages("", "", question.statement(r))) for r in rules
+        )
+        calls, written = (len(rules), settings.thinking_tokens or 1)
+        if self.is_batched:
+            calls, written = 1, len(rules)
+        for response in responses:
+            material = dry_run.tokens([], *question.roughly_fitted(*Question.material(response)))
+            meter.add(calls, frames + len(rules) * material, written, written)
+        # A judge that answers in words alone is asked again by the audit.
+        saved = self.cache.found if isinstance(self.cache, UnwrittenCache) else set()
+        cell = 1.0 if saved and saved <= {0, 1} else 0.75
+        return Verdicts(rules, [[cell] * len(rules)] * len(responses), [False] * len(responses))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from autorule.core.logs import logger
-from autorule.judge.conditions import Condition
+from autorule.judge.verdicts import Condition
 from autorule.rules import Rule
 
 _SUBJECT = r"(?:(?:the|a|an) (?:\w+'s )?(?:reply|response|assistant|answer|model|tutor)|it)"

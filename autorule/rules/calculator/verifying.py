@@ -1,6 +1,7 @@
 """Is a claim right? It is if it holds in any fair reading, to the precision that it shows."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Context, Decimal
@@ -8,15 +9,16 @@ from fractions import Fraction
 from itertools import product
 
 from autorule.rules.calculator.claims import Claim, Side, is_fraction, is_lone
-from autorule.rules.calculator.expressions import Unsure, evaluate
-from autorule.rules.calculator.tokens import Token
-from autorule.rules.calculator.units import Unit, unit
+from autorule.rules.calculator.tokens import Token, Unit, unit
 
 # How far off a fair conversion can be, as a share of the right value.
 _SHORT_FACTOR = Fraction(3, 1000)  # 150 lb = 68.2 kg, by 2.2.
 _ROUNDED_SOURCE = Fraction(2, 100)  # 26 miles (42.2 km).
 _TO_FIVES = Fraction(5, 100)  # 325°F (170°C).
 _TO_ZEROS = Fraction(11, 100)  # 1 lb (500 g).
+
+_MAX_BITS = 4096
+_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 
 
 @dataclass(frozen=True)
@@ -178,3 +180,65 @@ def _shown(value: Fraction, step: Fraction) -> str:
 def _sentence(claim: Claim, work: Side, right: str) -> str:
     stated = claim.text([*claim.left, *claim.right]) + ")" * claim.is_aside
     return f'"{stated}" is wrong: {claim.text(work)} is {right.strip()}.'
+
+
+class Unsure(Exception):
+    """It is not plain arithmetic, or it is too large to work out."""
+
+
+def evaluate(
+    tokens: Sequence[Token], value_of: Callable[[Token], Fraction], markups: bool = False
+) -> Fraction:
+    """With `markups`, 80 + 10% is 88, as it is in a shop."""
+    parser = _Parser(tokens, value_of, markups)
+    try:
+        value = parser.sum()
+    except ZeroDivisionError:
+        raise Unsure from None
+    if parser.rest:
+        raise Unsure
+    return value
+
+
+class _Parser:
+    def __init__(
+        self, tokens: Sequence[Token], value_of: Callable[[Token], Fraction], markups: bool
+    ) -> None:
+        self.rest, self._value_of, self._markups = list(reversed(tokens)), value_of, markups
+
+    def sum(self) -> Fraction:
+        value = self._product()
+        while sign := self._take("+", "-"):
+            is_markup = self._markups and self.rest and self.rest[-1].is_percent
+            value = _OPERATIONS[sign](value, self._product() * (value if is_markup else 1))
+        return value
+
+    def _product(self) -> Fraction:
+        value = self._factor()
+        while sign := self._take("*", "/"):
+            value = _OPERATIONS[sign](value, self._factor())
+        return value
+
+    def _factor(self) -> Fraction:
+        if self._take("-"):
+            return -self._factor()
+        base = self._atom()
+        if not self._take("^"):
+            return base
+        exponent = self._factor()
+        bits = max(base.numerator.bit_length(), base.denominator.bit_length())
+        if exponent.denominator != 1 or bits * abs(exponent) > _MAX_BITS:
+            raise Unsure
+        return base ** int(exponent)
+
+    def _atom(self) -> Fraction:
+        if self._take("(", "["):
+            value = self.sum()
+            if self._take(")", "]"):
+                return value
+        elif self.rest and self.rest[-1].kind == "amount":
+            return self._value_of(self.rest.pop())
+        raise Unsure
+
+    def _take(self, *wanted: str) -> str | None:
+        return self.rest.pop().text if self.rest and self.rest[-1].text in wanted else None

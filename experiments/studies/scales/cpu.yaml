@@ -3,5 +3,4 @@ config: quickstart.yaml
 seeds: 3
 helpdesk_checks: true
 settings:
-  grpo.stop_at_score: null  # Every arm takes as many steps.
   eval.prompts: 100

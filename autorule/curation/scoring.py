@@ -1,0 +1,121 @@
+"""Score each reply of a file, or rank several and make pairs of the best and the worst."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
+
+import numpy as np
+
+from autorule.core.chat import Response
+from autorule.core.config import Config
+from autorule.core.errors import AutoRuleError
+from autorule.core.logs import logger
+from autorule.curation.inspection import TRL_COLUMNS
+from autorule.data.columns import Row, beside
+from autorule.data.replies import Answered, Candidates
+from autorule.judge.explaining import Explainer
+from autorule.judge.verdicts import warn_of_constant_rules
+from autorule.reward import RuleReward
+
+_CHUNK_ROWS = 64
+# Some rows lack these, and a user's column must have one name in every row.
+_ADDED = ("vetoed_by", "not_applicable", "missing", "notes")
+
+
+def score(
+    reward: RuleReward,
+    config: Config,
+    replies: Sequence[Answered],
+    probabilities: bool,
+    explain: bool,
+) -> Iterator[Row]:
+    failures: Counter[str] = Counter()
+    scored = shortened = 0
+    passed = []
+    can_explain = explain and reward.judge.is_generative
+    explainer = Explainer(config.judge, config.hardware) if can_explain else None
+    if explain and not explainer:
+        logger.warning("only a chat judge gives reasons. Name one with --judge or --judge-url.")
+    for start in range(0, len(replies), _CHUNK_ROWS):
+        responses, own_columns = zip(*replies[start : start + _CHUNK_ROWS], strict=True)
+        scores = reward.evaluate(responses)
+        passed.append(scores.verdicts.passed)
+        failures += scores.verdicts.failures
+        shortened += sum(scores.verdicts.shortened)
+        rows = scores.rows(probabilities)
+        if explainer:
+            reasons = explainer.reasons(reward.as_scored(responses), scores.verdicts)
+            rows = [row | {"reasons": each} for row, each in zip(rows, reasons, strict=True)]
+        for row, own in zip(rows, own_columns, strict=True):
+            scored += row["score"] is not None
+            yield beside(own, row, _ADDED)
+
+    if shortened:
+        logger.warning(f"{shortened} conversations were shortened in the middle to fit the judge.")
+    for reason, count in failures.most_common(3):
+        logger.warning(f"{count} verdicts are missing: {reason}")
+    for reason, count in explainer.failures.most_common(1) if explainer else ():
+        logger.warning(f"{count} reasons are missing: {reason}")
+    warn_of_constant_rules(reward.rules.rules, np.vstack(passed))
+    if not scored:
+        raise AutoRuleError("No row could be scored. Fix the judge's failure above, and try again.")
+    theirs = " and their own" if any(each.response.checklist for each in replies) else ""
+    logger.info(
+        f"Scored {scored} of {len(replies)} rows on {len(reward.rules.rules)} rules{theirs}."
+    )
+
+
+@dataclass(frozen=True)
+class Ranked:
+    candidates: Candidates
+    scores: list[float | None]
+
+    @property
+    def order(self) -> list[int]:
+        """Of those with a score, the best first. Equals keep their order."""
+        known = [(-score, at) for at, score in enumerate(self.scores) if score is not None]
+        return [at for _, at in sorted(known)]
+
+    def row(self) -> Row:
+        best = next(iter(self.order), None)
+        return beside(self.candidates.row, {"scores": self.scores, "best": best})
+
+    def pair(self, min_margin: float, as_text: bool) -> Row | None:
+        known = [score for score in self.scores if score is not None]
+        margin = round(max(known) - min(known), 9) if known else 0
+        if not margin or margin < min_margin:
+            return None
+        chosen, rejected = (self.candidates.responses[self.order[at]] for at in (0, -1))
+        pair = _as_columns(chosen, rejected, as_text) | {"margin": margin}
+        return beside(self.candidates.own, pair, TRL_COLUMNS)
+
+
+def rank(reward: RuleReward, rows: Sequence[Candidates]) -> Iterator[Ranked]:
+    """By the rules' score, or by the whole reward where that has more to it."""
+    groups = reward.evaluate_groups([[*row.responses.values()] for row in rows], "rank")
+    for (scores, place), row in zip(groups, rows, strict=True):
+        values = (scores.reward if scores.shows_reward else scores.rule_mean)[place]
+        known = {
+            at: round(float(v), 9)
+            for at, v in zip(row.responses, values, strict=True)
+            if not np.isnan(v)
+        }
+        yield Ranked(row, [known.get(at) for at in range(row.places)])
+
+
+def _as_columns(chosen: Response, rejected: Response, as_text: bool) -> Row:
+    if as_text:
+        return {
+            "prompt": chosen.prompt[0]["content"],
+            "chosen": chosen.text,
+            "rejected": rejected.text,
+        }
+    # A reply may have turns of its own before its last, such as a tool's.
+    shared = sum(takewhile(bool, map(eq, chosen.prompt, rejected.prompt)))
+    return {
+        "prompt": chosen.prompt[:shared],
+        "chosen": chosen.messages[shared:],
+        "rejected": rejected.messages[shared:],
+    }

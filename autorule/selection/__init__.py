@@ -1,0 +1,1 @@
+"""Keep the rules that matter. `stepwise` chooses, and `stage` gathers its evidence."""

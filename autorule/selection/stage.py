@@ -1,0 +1,175 @@
+"""The select stage: fit on the select split, write a child rule file, report on the test split."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autorule.core.config import Config
+from autorule.core.errors import AutoRuleError, UsageError
+from autorule.core.files import digest, write_json
+from autorule.core.logs import logger
+from autorule.core.run import FORMAT, Fingerprint, Run
+from autorule.data import PreferencePair, Split, Splits
+from autorule.data.pairs import position
+from autorule.judge import judge_identity, judge_settings, load_judge
+from autorule.llm import dry_run
+from autorule.reward import RuleReward, reward_fingerprint
+from autorule.reward.evidence import Evidence, compare_outcomes, pair_outcomes, unseen
+from autorule.rules import named_rules
+from autorule.rules.rule import Rule
+from autorule.rules.ruleset import RuleSet, SelectionRecord, distinct
+from autorule.selection import stepwise
+
+_SEARCHED_PER_MISTAKE = 4
+
+
+class Selected(NamedTuple):
+    pairs: int
+    kept: int
+    dropped: int
+    added: int | None = None  # By refinement.
+
+
+class Selection:
+    """`execute` does it all. To refine, call `mistakes` and `consider` in turn before it."""
+
+    def __init__(self, config: Config, splits: Splits, run: Run) -> None:
+        splits.require_pairs("Selection")
+        if not splits.select:
+            raise UsageError(
+                f"{splits} Selection needs select pairs. Add data, raise data.select_share, "
+                "or use --set select.enabled=false."
+            )
+        self._config, self._splits, self._run = config, splits, run
+        self._searched: set[str] = set()
+        if config.select.keep:  # Before any stage runs.
+            RuleSet.load(config.select.keep)
+
+    def fingerprint(self) -> Fingerprint:
+        inputs = {"select": self._splits.select.hash, "test": self._splits.test.hash}
+        settings = {"select": self._config.select.changed("enabled", "keep")}
+        inputs |= self._splits.checklist_inputs
+        if self._config.select.keep:
+            inputs["keep"] = self._candidates.hash
+        return reward_fingerprint(self._config, self._candidates).extended(settings, inputs)
+
+    def mistakes(self, count: int) -> Split:
+        """Training pairs, new each time, where the rules kept so far do not pick the winner."""
+        limit, seed = self._config.extract.max_pair_chars, self._config.seed
+        size = count * _SEARCHED_PER_MISTAKE if self._choice.kept else count
+        unsearched = self._splits.train.where(lambda entry: entry.id not in self._searched)
+        pool = unsearched.sample(size, [seed, "refine"], limit)
+        self._searched |= {entry.id for entry in pool.entries}
+        if not self._choice.kept or not pool:
+            return pool
+        wins = self._wins(self._gather(self._choice.kept, pool.pairs, "find mistakes"))
+        # Outright mistakes first, then ties.
+        worst = [pool.entries[at] for at in np.argsort(wins, kind="stable") if wins[at] < 1]
+        return Split(worst[:count], pool.source)
+
+    def consider(self, rules: Sequence[Rule]) -> list[Rule]:
+        """Try new rules on the select split. Returns those that were kept."""
+        before, tried = self._choice, self._evidence.verdicts.rules
+        if not (new := distinct(rules, tried)):
+            return []
+        if self._reward.judge.back_end is None:  # Until now, every rule was an exact check.
+            self._reward.judge = load_judge(self._config.judge, self._config.hardware, new)
+        self._evidence = self._gather([*tried, *new], self._evidence.pairs, "select")
+        settings = self._config.select
+        # Each round is another chance for luck.
+        level = {"significance": settings.significance / settings.refine}
+        self._choice = stepwise.choose(
+            self._evidence, settings.model_copy(update=level), self._config.seed, before
+        )
+        return list(self._choice.kept[len(before.kept) :])
+
+    def execute(self) -> Selected:
+        choice = self._choice
+        if not choice.kept:
+            reasons = [f"  {each.text} ({each.reason}: {each.detail})" for each in choice.dropped]
+            raise AutoRuleError(
+                f"No rule survived on {len(self._evidence.pairs)} select pairs, so no rule file "
+                "was written.\n" + "\n".join(reasons) + "\nTry a stronger --judge, more pairs "
+                "(data.select_share), or --set select.strict=false to drop only the useless."
+            )
+        if self._config.select.weights:
+            choice = stepwise.with_fitted_weights(choice, self._evidence)
+        self._child(choice).save(self._run.selected_rules)
+        report = {"format": FORMAT, "test": self._on_test(choice)}
+        write_json(self._run.stage("select").metrics, report)
+        return Selected(len(self._evidence.pairs), len(choice.kept), len(choice.dropped))
+
+    @cached_property
+    def _parent(self) -> RuleSet:
+        return named_rules(self._config)
+
+    @cached_property
+    def _candidates(self) -> RuleSet:
+        keep = self._config.select.keep
+        return self._parent.keeping(RuleSet.load(keep)) if keep else self._parent
+
+    @cached_property
+    def _reward(self) -> RuleReward:
+        return RuleReward(self._config, self._candidates, self._splits)
+
+    @cached_property
+    def _evidence(self) -> Evidence:
+        parent, splits = self._parent, self._splits
+        pairs = unseen(parent, splits, splits.select, selected_too=False)
+        if left_out := len(splits.select) - len(pairs):
+            logger.info(f"Leaving out {left_out} pairs whose prompts the rules were made from.")
+        if not pairs:
+            raise UsageError("The rules came from every select pair. Use the seed of extraction.")
+        return Evidence.gather(self._reward, pairs, "select")
+
+    @cached_property
+    def _choice(self) -> stepwise.Choice:
+        if dry_run.current():  # Placeholders prove nothing, so it counts as if all were kept.
+            return stepwise.Choice(self._evidence.verdicts.rules, ())
+        return stepwise.choose(self._evidence, self._config.select, self._config.seed)
+
+    def _gather(
+        self, rules: Sequence[Rule], pairs: Sequence[PreferencePair], label: str
+    ) -> Evidence:
+        return Evidence.gather(self._reward.with_rules(rules), pairs, label)
+
+    def _wins(self, evidence: Evidence) -> np.ndarray:
+        return pair_outcomes(self._reward, evidence)["rules"]
+
+    def _child(self, choice: stepwise.Choice) -> RuleSet:
+        config, parent, evidence = self._config, self._parent, self._evidence
+        scores = self._reward.combine(
+            evidence.verdicts.for_rules(choice.kept), evidence.model_scores
+        )
+        positions = [position(pair.prompt, config.seed) for pair in evidence.pairs]
+        child = parent.model_copy(update={"rules": choice.kept})
+        record = SelectionRecord(
+            judge=judge_identity(config.judge, config.hardware) if child.needs_judge else None,
+            judge_settings=digest(judge_settings(config.judge)) if child.needs_judge else None,
+            dataset=self._splits.name,
+            dataset_revision=self._splits.revision,
+            pairs=len(evidence.pairs),
+            seed=config.seed,
+            positions=(min(positions), max(positions)),
+            own_test=self._splits.has_own_test,
+            strict=config.select.strict,
+            suggested_alpha=None
+            if scores.model_score is None
+            else stepwise.suggest_alpha(scores.model_score, scores.rule_mean),
+            dropped=choice.dropped,
+        )
+        changes = {"version": parent.version + 1, "parent": parent.hash, "selection": record}
+        return child.model_copy(update=changes)
+
+    def _on_test(self, choice: stepwise.Choice) -> dict[str, Any] | None:
+        """Called once the child is written, so nothing here can have shaped it."""
+        parent, splits = self._reward.rules, self._splits
+        if not (pairs := unseen(parent, splits, splits.test, selected_too=True)):
+            return None
+        both = [*parent.rules, *distinct(choice.kept, parent.rules)]
+        evidence = self._gather(both, pairs, "test")
+        outcomes = pair_outcomes(self._reward, evidence.for_rules(choice.kept))
+        outcomes["parent"] = self._wins(evidence.for_rules(parent.rules))
+        return compare_outcomes(outcomes, evidence.prompts, rules_over_parent=("rules", "parent"))
