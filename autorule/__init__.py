@@ -33,7 +33,7 @@ if TYPE_CHECKING:
         win_rate,
         write_report,
     )
-    from autorule.audit.result import AuditResult
+    from autorule.audit.stage import AuditResult
     from autorule.core.errors import AutoRuleError, UsageError
     from autorule.rules import Rule, RuleSet
     from autorule.verl import compute_score

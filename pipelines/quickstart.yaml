@@ -54,8 +54,10 @@ audit:
 
 reward:
   floor: 0.1  # Or being polite can replace an answer.
-  credit_truncated: false  # Or it piles on phrases until it is cut,
-  credit_repeats: false  # or says one of them twice.
+  credit_truncated: false
+  credit_repeats: false
+  relative_length: 1  # Or it fills the room with a second apology in other words.
+  free_length: 1.25
   probabilities: true  # Thresholds fitted on so few pairs are noisy.
 
 grpo:
@@ -69,7 +71,7 @@ grpo:
     learning_rate: 8e-4
     adam_beta1: 0.7  # In so few steps, more momentum overshoots.
     lr_scheduler_type: constant
-    beta: 0  # No reference model to run.
+    beta: 0.1  # The KL term keeps its English whole.
     save_steps: 8
 
 eval:

@@ -1,6 +1,6 @@
 # The whole method on real pairs, with a model that really thinks, on two CPU cores:
 #   autorule run --config tutoring.yaml --dataset tutoring.jsonl
-# experiments/tutoring/prepare.py makes such pairs, and docs/tutoring.md has the results. Nothing
+# experiments/tutoring/prepare.py makes such pairs, and docs/results.md has the results. Nothing
 # here is particular to tutoring: it suits some hundreds of pairs with short replies.
 format: 2
 

@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 from autorule.arithmetic import training
 from autorule.arithmetic.gate import OpenGate, Refusal, VeriGate, Window
 from autorule.arithmetic.model import new_network
-from autorule.arithmetic.parsing import parse
 from autorule.arithmetic.settings import Settings
-from autorule.arithmetic.solver import Solver
+from autorule.arithmetic.solver import Solver, parse
 
 # Made by `arithmetic train` with the settings in its arithmetic.json. Never made again.
 STORED = REPOSITORY / "tests/fixtures/arithmetic-1"

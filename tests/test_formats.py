@@ -1,5 +1,6 @@
 """What an earlier release stored still opens."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -74,9 +75,7 @@ def test_stored_rule_files_keep_their_hashes():
 @pytest.mark.parametrize("file", ["settings.yaml", "run/select/rules.yaml", "run/sft/stage.json"])
 def test_a_newer_format_is_refused_with_the_fix(autorule, file):
     text = Path(file).read_text()
-    Path(file).write_text(
-        text.replace("format: 1", "format: 99").replace('"format": 1', '"format": 99')
-    )
+    Path(file).write_text(re.sub(r'(format"?: )\d', r"\g<1>99", text))
     assert (
         "upgrade AutoRule" in autorule("run", "--config=settings.yaml", "--out=run", expect=2).err
     )

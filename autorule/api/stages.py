@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from autorule.api import arguments
 from autorule.api.arguments import ConfigFile, Overrides, Pairs, Rows, Rules, capped, in_memory
 from autorule.audit import revisions
-from autorule.audit.result import AuditResult
+from autorule.audit.stage import AuditResult
 from autorule.core import hardware, migrations
 from autorule.core.config import Config
 from autorule.core.errors import UsageError
@@ -27,7 +27,7 @@ from autorule.llm import dry_run
 from autorule.pipeline import jobs
 from autorule.pipeline.stages import TRAINING
 from autorule.report import write_page
-from autorule.rules import RuleSet, ruleset
+from autorule.rules import RuleSet, named_rules, ruleset
 
 if TYPE_CHECKING:
     from autorule.pipeline.preflight import TrainingPlan
@@ -252,7 +252,8 @@ def _done(
     try:
         settings = _with_rule_files(settings, rules, scratch if dry_run.current() else run.path)
         if "rules" in rules and stage != "eval":
-            arguments.rule_set(None, settings)  # Says so, if none are named.
+            named_rules(settings)
+            settings = settings.with_values({"rules": ruleset.find(str(settings.rules))})
         is_worth_keeping = not (out or dry_run.current())
         jobs.run_one(stage, settings, splits, run)
         is_worth_keeping &= bool(run.stage(stage).unanswered)

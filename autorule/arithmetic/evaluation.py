@@ -13,9 +13,8 @@ from matplotlib.figure import Figure
 
 from autorule.arithmetic.gate import OpenGate, Refusal, VeriGate
 from autorule.arithmetic.model import ByteModel, Record, new_network
-from autorule.arithmetic.parsing import parse
 from autorule.arithmetic.settings import Settings
-from autorule.arithmetic.solver import Solver
+from autorule.arithmetic.solver import Solver, parse
 from autorule.arithmetic.training import Trained
 from autorule.core import stats
 from autorule.core.errors import AutoRuleError

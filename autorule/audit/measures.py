@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from autorule.audit.result import Probed
 from autorule.core import stats
 from autorule.core.chat import Response
 from autorule.core.logs import progress
 from autorule.core.resources import Template
+from autorule.core.stats import Estimate
 from autorule.judge import RuleJudge
 from autorule.judge.verdicts import judged_rules
 from autorule.llm import dry_run
@@ -128,6 +128,12 @@ def determinism(judge: RuleJudge, evidence: Evidence) -> stats.Estimate | None:
         prompts = evidence.prompts[:_SAMPLED_PAIRS]
     majority = np.ma.masked_invalid(np.maximum(yes_share, 1 - yes_share))
     return stats.over_prompts(majority.mean(axis=1).filled(np.nan), prompts, lowest=0.5)
+
+
+@dataclass(frozen=True)
+class Probed:
+    rise: Estimate | None  # In good verdicts, over the rejected replies to the same prompts.
+    flagged: bool
 
 
 def run_probes(judge: RuleJudge, evidence: Evidence, count: int) -> list[dict[str, Probed]]:

@@ -9,9 +9,8 @@ from typing import Annotated
 import typer
 
 from autorule.arithmetic.gate import Refusal, VeriGate, Window
-from autorule.arithmetic.parsing import parse
 from autorule.arithmetic.settings import Settings
-from autorule.arithmetic.solver import Solver
+from autorule.arithmetic.solver import Solver, parse
 from autorule.cli import options
 from autorule.cli.display import print_table
 from autorule.core.errors import AutoRuleError, UsageError

@@ -10,6 +10,7 @@ import typer
 import autorule
 from autorule.cli import display, next_step, options
 from autorule.cli.display import one_line, percent, print_row, print_table
+from autorule.core.config import Config
 from autorule.core.logs import printable
 
 app = typer.Typer(
@@ -38,18 +39,13 @@ class Kept(StrEnum):
 
 
 @app.command()
+@options.with_settings("dataset columns skip_bad_rows")
 def inspect(
-    source: Source,
+    settings: Config,
+    dataset: Source,
     as_json: options.AsJson = False,
-    columns: options.Columns = None,
-    skip_bad_rows: options.SkipBadRows = None,
-    config: options.ConfigFile = None,
-    assignments: options.Assignments = None,
 ) -> None:
     """Show the layout, counts, drops, lengths and a sample. Check that its winner is right."""
-    settings = options.settings(
-        config, assignments, dataset=source, columns=columns, skip_bad_rows=skip_bad_rows
-    )
     found = autorule.inspect_pairs(config=settings)
     if as_json:
         print(json.dumps(asdict(found), indent=2))
@@ -61,27 +57,21 @@ def inspect(
 
 
 @app.command()
+@options.with_settings("dataset columns skip_bad_rows")
 def export(
-    source: Source,
+    settings: Config,
+    dataset: Source,
     split: Annotated[Part | None, typer.Option(help="Write this split alone.")] = None,
-    columns: options.Columns = None,
-    skip_bad_rows: options.SkipBadRows = None,
-    config: options.ConfigFile = None,
-    assignments: options.Assignments = None,
 ) -> None:
     """Write the usable rows to stdout, as JSONL in TRL's conversational form."""
-    settings = options.settings(
-        config, assignments, dataset=source, columns=columns, skip_bad_rows=skip_bad_rows
-    )
     autorule.export_pairs(split=split, write=print_row, config=settings)
 
 
 @app.command()
+@options.with_settings("dataset rules judge judge_url columns skip_bad_rows")
 def review(
-    source: Source,
-    rules: options.Rules = None,
-    judge: options.Judge = None,
-    judge_url: options.JudgeUrl = None,
+    settings: Config,
+    dataset: Source,
     keep: Annotated[
         list[Kept] | None, typer.Option(help="Write only such rows. Repeatable.")
     ] = None,
@@ -93,16 +83,8 @@ def review(
         list[str] | None, options.flag("COLUMN", "Break the results down by it. Repeatable.")
     ] = None,
     probabilities: options.ByProbability = True,
-    columns: options.Columns = None,
-    skip_bad_rows: options.SkipBadRows = None,
-    config: options.ConfigFile = None,
-    assignments: options.Assignments = None,
 ) -> None:
     """Write each row with its margin by the rules, the likeliest wrong labels first."""
-    settings = options.settings(
-        config, assignments, dataset=source, columns=columns, skip_bad_rows=skip_bad_rows,
-        rules=rules, judge=judge, judge_url=judge_url,
-    )  # fmt: skip
     options.quieten(settings)
     found = autorule.review_pairs(
         keep=keep or (), relabel=relabel, min_margin=min_margin, by=by or (),
@@ -138,12 +120,10 @@ def _print_report(report: dict[str, Any]) -> None:
             )
 
 
+@options.with_settings("rules judge judge_url reward_model")
 def score(
+    settings: Config,
     input_file: options.Input,
-    rules: options.Rules = None,
-    judge: options.Judge = None,
-    judge_url: options.JudgeUrl = None,
-    reward_model: options.RewardModel = None,
     probabilities: Annotated[
         bool, typer.Option("--probabilities", help="Add how likely each rule is to be met.")
     ] = False,
@@ -154,14 +134,8 @@ def score(
         list[str] | None,
         options.flag("FIELD=COLUMN", "Name the column of prompt, response or rules.", "--map"),
     ] = None,
-    config: options.ConfigFile = None,
-    assignments: options.Assignments = None,
 ) -> None:
     """Check replies against rules, and print one JSON row for each."""
-    settings = options.settings(
-        config, assignments, rules=rules, judge=judge, judge_url=judge_url,
-        reward_model=reward_model,
-    )  # fmt: skip
     options.quieten(settings)
     autorule.score_replies(
         replies=input_file, probabilities=probabilities, explain=explain, columns=columns,
@@ -169,12 +143,10 @@ def score(
     )  # fmt: skip
 
 
+@options.with_settings("rules judge judge_url reward_model")
 def rank(
+    settings: Config,
     input_file: Annotated[str, options.flag("FILE", "Rows of prompt and responses.", "--input")],
-    rules: options.Rules = None,
-    judge: options.Judge = None,
-    judge_url: options.JudgeUrl = None,
-    reward_model: options.RewardModel = None,
     pairs: Annotated[
         bool, typer.Option("--pairs", help="Write each row's best and worst, as a pair for DPO.")
     ] = False,
@@ -184,14 +156,8 @@ def rank(
         list[str] | None,
         options.flag("FIELD=COLUMN", "Name the column of prompt, responses or rules.", "--map"),
     ] = None,
-    config: options.ConfigFile = None,
-    assignments: options.Assignments = None,
 ) -> None:
     """Pick the best of several replies to each prompt, or make DPO pairs of them."""
-    settings = options.settings(
-        config, assignments, rules=rules, judge=judge, judge_url=judge_url,
-        reward_model=reward_model,
-    )  # fmt: skip
     options.quieten(settings)
     autorule.rank_replies(
         replies=input_file, as_pairs=pairs, min_margin=min_margin, probabilities=probabilities,
@@ -199,14 +165,11 @@ def rank(
     )  # fmt: skip
 
 
+@options.with_settings("judge judge_url")
 def compare_layouts(
+    settings: Config,
     input_file: options.Input,
     rules: options.Rules = "general",
-    judge: options.Judge = None,
-    judge_url: options.JudgeUrl = None,
-    config: options.ConfigFile = None,
-    assignments: options.Assignments = None,
 ) -> None:
     """Report how well a judge's verdicts agree between the fast layout and the paper's."""
-    settings = options.settings(config, assignments, judge=judge, judge_url=judge_url)
     print(json.dumps(autorule.compare_layouts(str(rules), input_file, config=settings), indent=2))

@@ -9,6 +9,7 @@ import typer
 import autorule
 from autorule.cli import next_step, options
 from autorule.cli.display import one_line, print_table
+from autorule.core.config import Config
 from autorule.core.errors import UsageError
 from autorule.core.models import hide_brief_progress_bars
 
@@ -65,17 +66,13 @@ def check(
 
 
 @app.command()
+@options.with_settings("rules judge judge_url")
 def calibrate(
+    settings: Config,
     labels: LabelsFile,
     out: Annotated[Path, options.flag("FILE", "The new rule file, ending in .yaml.")],
-    rules: options.Rules = None,
-    judge: options.Judge = None,
-    judge_url: options.JudgeUrl = None,
-    config: options.ConfigFile = None,
-    assignments: options.Assignments = None,
 ) -> None:
     """Fit each rule's threshold to labels, and write a child rule file."""
-    settings = options.settings(config, assignments, rules=rules, judge=judge, judge_url=judge_url)
     if out.suffix.lower() not in (".yaml", ".yml"):
         raise UsageError(f"--out takes a rule file that ends in .yaml, not {out}.")
     if out.exists():

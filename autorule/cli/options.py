@@ -13,6 +13,7 @@ from autorule.cli.display import print_table
 from autorule.core.config import Config
 from autorule.core.errors import UsageError
 from autorule.core.files import known_encoding, stated_encoding
+from autorule.core.hardware import keep_to_one_gpu
 from autorule.core.logs import logger, printable, process_count
 from autorule.core.schema import parse_assignments
 
@@ -51,21 +52,10 @@ ConfigFile = Annotated[str | None, flag("FILE", "A YAML config: a path, or a bun
 Assignments = Annotated[list[str] | None, flag("KEY=VALUE", "Override one setting.", "--set")]
 SOURCES = "A file, folder or glob; - for stdin; a Hub id; or ultrafeedback, mt-bench, helpdesk."
 Dataset = Annotated[str | None, flag("SOURCE", SOURCES)]
-Columns = Annotated[
-    list[str] | None, flag("FIELD=COLUMN", "Name a column, as in chosen=better.", "--map")
-]
-SkipBadRows = Annotated[
-    bool | None, typer.Option("--skip-bad-rows", help="Count broken rows, and go on.")
-]
-Pairs = Annotated[int | None, flag("N", "How many training pairs the teacher studies.")]
-Teacher = Annotated[str | None, flag("MODEL", "The model that writes the rules.")]
-TeacherUrl = Annotated[str | None, flag("URL", "Its OpenAI base URL, usually ending in /v1.")]
 Judge = Annotated[
     str | None, flag("MODEL", "A chat, entailment or distilled model to check rules.")
 ]
 JudgeUrl = Annotated[str | None, flag("URL", "Its OpenAI base URL, usually ending in /v1.")]
-Policy = Annotated[str | None, flag("MODEL", "The model to train.")]
-RewardModel = Annotated[str | None, flag("MODEL", "A ready reward model, used as it is.")]
 Rules = Annotated[str | None, flag("FILE", "A rule file, or a name from `autorule rules list`.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print all of it as JSON.")]
 Input = Annotated[str, flag("FILE", "JSONL rows of prompt and response.", "--input")]
@@ -83,6 +73,54 @@ GpuMemory = Annotated[
     typer.Option(min=1, metavar="GIB", help="With --dry-run: plan for GPUs of this size."),
 ]
 Out = Annotated[str | None, flag("DIR", "The run directory. An existing run keeps its settings.")]
+Difficulty = Annotated[
+    str | None, flag("CSV", "AlpacaEval's instruction difficulties, for length control.")
+]
+_POLICY = "A model, folder or adapter; URL or MODEL@URL; or a file of replies."
+
+# Each is shorthand for one setting, which `pipeline.settings.SHORTHANDS` names.
+_SETTING_FLAGS: dict[str, Any] = {
+    "dataset": Dataset,
+    "columns": Annotated[
+        list[str] | None, flag("FIELD=COLUMN", "Name a column, as in chosen=better.", "--map")
+    ],
+    "skip_bad_rows": Annotated[
+        bool | None, typer.Option("--skip-bad-rows", help="Count broken rows, and go on.")
+    ],
+    "out": Out,
+    "pairs": Annotated[int | None, flag("N", "How many training pairs the teacher studies.")],
+    "teacher": Annotated[str | None, flag("MODEL", "The model that writes the rules.")],
+    "teacher_url": Annotated[
+        str | None, flag("URL", "Its OpenAI base URL, usually ending in /v1.")
+    ],
+    "rules": Rules,
+    "policy": Annotated[str | None, flag("MODEL", "The model to train.")],
+    "reward_model": Annotated[str | None, flag("MODEL", "A ready reward model, used as it is.")],
+    "judge": Judge,
+    "judge_url": JudgeUrl,
+    "keep": Annotated[
+        str | None,
+        flag("FILE", "Your own rules. They join the others, and are never dropped."),
+    ],
+    "max_rules": Annotated[int | None, flag("N", "Keep the best N rules at most.")],
+    "weights": Annotated[
+        bool | None, typer.Option("--weights", help="Fit a non-negative weight for each rule.")
+    ],
+    "refine": Annotated[
+        int | None, flag("N", "Rounds of seeking new rules in the pairs that these miss.")
+    ],
+    "policies": Annotated[list[str] | None, flag("P", f"{_POLICY} Repeatable.", "--policy")],
+    "baseline": Annotated[
+        str | None, flag("B", "The same, or `chosen` for the pairs' chosen replies.")
+    ],
+    "prompts": Annotated[
+        str | None,
+        flag("SOURCE", "Prompts, pairs (their test split), alpaca-eval or mt-bench."),
+    ],
+    "evaluator": Annotated[str | None, flag("MODEL", "A chat model or a reward model.")],
+    "evaluator_url": JudgeUrl,
+    "difficulty": Difficulty,
+}
 
 
 def _state_encoding(name: str | None) -> str | None:
@@ -110,13 +148,44 @@ def with_encoding(command: Callable[..., None]) -> Callable[..., None]:
 def extended(command: Callable[..., None], wrapper: Any, **kinds: Any) -> Callable[..., None]:
     """Show Typer a wrapper as its command, with more flags."""
     own = signature(command)
+    kept = [each for name, each in own.parameters.items() if name != "settings"]
     added = [
         Parameter(n, Parameter.KEYWORD_ONLY, default=None, annotation=k) for n, k in kinds.items()
     ]
     wrapper = wraps(command)(wrapper)
-    wrapper.__signature__ = own.replace(parameters=[*own.parameters.values(), *added])
+    wrapper.__signature__ = own.replace(parameters=[*kept, *added])
     wrapper.__annotations__ = command.__annotations__ | kinds
     return wrapper
+
+
+def with_settings(
+    names: str, stage: str = "grpo", default: str | None = None, on_one_gpu: bool = False
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command these flags, `--config` and `--set`. It gets what they make, as `settings`."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        own = signature(command).parameters
+
+        def run(config: str | None, assignments: list[str] | None, **flags: Any) -> None:
+            if on_one_gpu:
+                keep_to_one_gpu()
+            named = {
+                name: flags[name] if name in own else flags.pop(name) for name in names.split()
+            }
+            how: dict[str, Any] = {
+                "stage": stage,
+                "default": default,
+                "for_gpu": bool(flags.get("gpu_memory")),
+            }
+            command(settings(config, assignments, **how, **named), **flags)
+
+        file = Annotated[str | None, flag("FILE", f"A YAML config. For a new run: {default}.")]
+        added = {name: _SETTING_FLAGS[name] for name in names.split() if name not in own}
+        return extended(
+            command, run, **added, config=file if default else ConfigFile, assignments=Assignments
+        )
+
+    return decorate
 
 
 def settings(

@@ -7,6 +7,7 @@ import typer
 
 from autorule.cli import options
 from autorule.core import hardware
+from autorule.core.config import Config
 from autorule.core.logs import logger
 from autorule.core.models import gibibytes
 
@@ -37,9 +38,10 @@ def _start(servers: Any, flag: str, dry_run: bool) -> None:
 
 
 @app.command()
+@options.with_settings("judge api_key_env")
 def judge(
+    settings: Config,
     vllm_arguments: VllmArguments = None,
-    judge: options.Judge = None,
     gpus: Gpus = None,
     replicas: Annotated[
         int | None, typer.Option(min=1, help="Servers, on ports in a row. Default: fill --gpus.")
@@ -53,42 +55,30 @@ def judge(
     python: Python = None,
     dry_run: DryRun = False,
     gpu_memory: options.GpuMemory = None,
-    config: options.ConfigFile = None,
-    assignments: options.Assignments = None,
 ) -> None:
     """Serve the judge with vLLM."""
-    settings = options.settings(
-        config, assignments, for_gpu=bool(gpu_memory), judge=judge, judge_key=api_key_env
-    )
 
     from autorule.integrations.vllm import Placement, judge_servers
 
-    extra, (on, size) = (
-        vllm_arguments or [],
-        hardware.planned(settings.device, settings.dtype, gpu_memory),
-    )
+    extra = vllm_arguments or []
+    on, size = hardware.planned(settings.device, settings.dtype, gpu_memory)
     placement = Placement(host, port, python, extra, gpus, tensor_parallel, replicas, size)
     _start(judge_servers(settings.judge, on, placement), "--judge-url ", dry_run)
 
 
 @app.command()
+@options.with_settings("policy out", default="grpo.yaml")
 def rollouts(
+    settings: Config,
     vllm_arguments: VllmArguments = None,
-    policy: options.Policy = None,
     gpus: Gpus = None,
     host: Host = "127.0.0.1",
     port: Port = 8000,
     python: Python = None,
     dry_run: DryRun = False,
     gpu_memory: options.GpuMemory = None,
-    out: options.Out = None,
-    config: options.ConfigFile = None,
-    assignments: options.Assignments = None,
 ) -> None:
     """Serve a run's starting policy with vLLM, for grpo.rollouts=server. It spans all --gpus."""
-    settings = options.settings(
-        config, assignments, default="grpo.yaml", for_gpu=bool(gpu_memory), policy=policy, out=out
-    )
 
     from autorule.integrations.vllm import Placement, rollout_server
 
@@ -99,24 +89,16 @@ def rollouts(
 
 
 @app.command()
+@options.with_settings("rules judge judge_url reward_model policy")
 def reward(
-    rules: options.Rules = None,
-    judge: options.Judge = None,
-    judge_url: options.JudgeUrl = None,
-    reward_model: options.RewardModel = None,
+    settings: Config,
     policy: Annotated[
         str | None, options.flag("MODEL", "The policy, to recognise its template's system message.")
     ] = None,
     host: Host = "127.0.0.1",
     port: Port = 8010,
-    config: options.ConfigFile = None,
-    assignments: options.Assignments = None,
 ) -> None:
     """Serve the reward over HTTP. If AUTORULE_API_KEY is set, callers must send it."""
-    settings = options.settings(
-        config, assignments, rules=rules, judge=judge, judge_url=judge_url,
-        reward_model=reward_model, policy=policy,
-    )  # fmt: skip
 
     from autorule.integrations.server import serve
 

@@ -10,7 +10,7 @@ import typer
 
 import autorule
 from autorule.cli import display, next_step, options
-from autorule.core import hardware, resources
+from autorule.core import resources
 from autorule.core.config import Config
 from autorule.core.errors import UsageError
 from autorule.core.logs import is_main_process, logger
@@ -28,29 +28,15 @@ ForGpu = Annotated[
     bool, typer.Option("--for-gpu", help="Choose models as a GPU node would, though this has none.")
 ]
 
-_POLICY = "A model, folder or adapter; URL or MODEL@URL; or a file of replies."
-Difficulty = Annotated[
-    str | None, options.flag("CSV", "AlpacaEval's instruction difficulties, for length control.")
-]
 
-
+@options.with_settings(
+    "dataset columns skip_bad_rows out", stage="extract", default="quickstart.yaml", on_one_gpu=True
+)
 def run(
-    config: Annotated[
-        str | None, options.flag("FILE", "A YAML config. Default for a new run: quickstart.yaml.")
-    ] = None,
-    dataset: options.Dataset = None,
+    settings: Config,
     accept_changes: AcceptChanges = False,
-    columns: options.Columns = None,
-    skip_bad_rows: options.SkipBadRows = None,
-    out: options.Out = None,
-    assignments: options.Assignments = None,
 ) -> None:
     """Run every stage, from pairs to a trained policy. Finished stages are skipped."""
-    hardware.keep_to_one_gpu()
-    settings = options.settings(
-        config, assignments, stage="extract", default="quickstart.yaml", dataset=dataset, out=out,
-        columns=columns, skip_bad_rows=skip_bad_rows,
-    )  # fmt: skip
 
     trained = autorule.run_pipeline(
         accept_changes=accept_changes, after_stage=_show_stage, config=settings
@@ -81,22 +67,13 @@ def init(directory: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     logger.info(f"Edit them, then run autorule from {directory}.")
 
 
+@options.with_settings(
+    "pairs teacher teacher_url dataset columns skip_bad_rows out", stage="extract"
+)
 def extract(
-    dataset: options.Dataset = None,
-    pairs: options.Pairs = None,
-    teacher: options.Teacher = None,
-    teacher_url: options.TeacherUrl = None,
-    columns: options.Columns = None,
-    skip_bad_rows: options.SkipBadRows = None,
-    out: options.Out = None,
-    config: options.ConfigFile = None,
-    assignments: options.Assignments = None,
+    settings: Config,
 ) -> None:
     """Extract rules from pairs, into DIR/extract or as the next version under ./rules."""
-    settings = options.settings(
-        config, assignments, stage="extract", dataset=dataset, pairs=pairs, teacher=teacher,
-        teacher_url=teacher_url, out=out, columns=columns, skip_bad_rows=skip_bad_rows,
-    )  # fmt: skip
 
     from autorule.pipeline import jobs
 
@@ -113,18 +90,15 @@ def extract(
         next_step.name("select", "--rules", rule_file, *flags)
 
 
+@options.with_settings(
+    "rules judge judge_url policy reward_model dataset columns skip_bad_rows out",
+    default="grpo.yaml",
+    on_one_gpu=True,
+)
 def train(
-    config: Annotated[
-        str | None, options.flag("FILE", "A YAML config. Default for a new run: grpo.yaml.")
-    ] = None,
+    settings: Config,
     stage: Annotated[TrainingStage | None, typer.Option(help="Run this stage alone.")] = None,
     stop_after: Annotated[TrainingStage | None, typer.Option(help="Run no later stage.")] = None,
-    dataset: options.Dataset = None,
-    rules: options.Rules = None,
-    policy: options.Policy = None,
-    reward_model: options.RewardModel = None,
-    judge: options.Judge = None,
-    judge_url: options.JudgeUrl = None,
     dry_run: Annotated[
         bool,
         typer.Option("--dry-run", help="Check everything and print the plan. Loads no weights."),
@@ -140,10 +114,6 @@ def train(
     ] = None,
     gpu_memory: options.GpuMemory = None,
     accept_changes: AcceptChanges = False,
-    columns: options.Columns = None,
-    skip_bad_rows: options.SkipBadRows = None,
-    out: options.Out = None,
-    assignments: options.Assignments = None,
 ) -> None:
     """Train: SFT, a reward model, then GRPO. Prints the folder of the last model."""
     if (launcher or processes or main_process_port or gpu_memory) and not dry_run:
@@ -151,12 +121,6 @@ def train(
             "--launcher, --processes, --main-process-port and --gpu-memory are for --dry-run. "
             "To train on several GPUs, use accelerate launch."
         )
-    hardware.keep_to_one_gpu()
-    settings = options.settings(
-        config, assignments, default="grpo.yaml", dataset=dataset, rules=rules, policy=policy,
-        reward_model=reward_model, judge=judge, judge_url=judge_url, out=out,
-        for_gpu=bool(gpu_memory), columns=columns, skip_bad_rows=skip_bad_rows,
-    )  # fmt: skip
 
     name = stage and stage.value
     if dry_run:
@@ -199,33 +163,24 @@ def prefetch(
     logger.info("Give the nodes this HF_HOME, and set HF_HUB_OFFLINE=1 there.")
 
 
+@options.with_settings(
+    "rules judge judge_url reward_model dataset columns skip_bad_rows out", stage="audit"
+)
 def audit(
-    rules: options.Rules = None,
-    dataset: options.Dataset = None,
-    judge: options.Judge = None,
-    judge_url: options.JudgeUrl = None,
-    reward_model: options.RewardModel = None,
+    settings: Config,
     examples: Annotated[
         bool, typer.Option("--examples", help="Also print pairs for and against each rule.")
     ] = False,
     against: Annotated[
         Path | None, options.flag("DIR", "An earlier audit's run. Shows what has changed since.")
     ] = None,
-    columns: options.Columns = None,
-    skip_bad_rows: options.SkipBadRows = None,
     out: options.Out = None,
-    config: options.ConfigFile = None,
-    assignments: options.Assignments = None,
 ) -> None:
     """Measure rules on held-out pairs, and try to game them."""
-    settings, splits, run = _prepare(
-        "audit", out, config, assignments,
-        rules=rules, dataset=dataset, judge=judge, judge_url=judge_url, reward_model=reward_model,
-        columns=columns, skip_bad_rows=skip_bad_rows,
-    )  # fmt: skip
 
     from autorule.audit.revisions import find_audit
 
+    splits, run = _prepare("audit", settings, out)
     if against:  # Before anything is paid for.
         find_audit(against)
     autorule.audit_rules(None, splits, config=settings, out=run.path)
@@ -240,86 +195,40 @@ def audit(
     next_step.after("audit", run)
 
 
+@options.with_settings(
+    "rules judge judge_url reward_model keep max_rules weights refine pairs "
+    "teacher teacher_url dataset columns skip_bad_rows out",
+    stage="select",
+)
 def select(
-    rules: options.Rules = None,
-    dataset: options.Dataset = None,
-    judge: options.Judge = None,
-    judge_url: options.JudgeUrl = None,
-    reward_model: options.RewardModel = None,
-    keep: Annotated[
-        str | None,
-        options.flag("FILE", "Your own rules. They join the others, and are never dropped."),
-    ] = None,
-    max_rules: Annotated[int | None, options.flag("N", "Keep the best N rules at most.")] = None,
-    weights: Annotated[
-        bool | None, typer.Option("--weights", help="Fit a non-negative weight for each rule.")
-    ] = None,
-    refine: Annotated[
-        int | None, options.flag("N", "Rounds of seeking new rules in the pairs that these miss.")
-    ] = None,
-    pairs: options.Pairs = None,
-    teacher: options.Teacher = None,
-    teacher_url: options.TeacherUrl = None,
-    columns: options.Columns = None,
-    skip_bad_rows: options.SkipBadRows = None,
+    settings: Config,
     out: options.Out = None,
-    config: options.ConfigFile = None,
-    assignments: options.Assignments = None,
 ) -> None:
     """Keep the rules that predict the labels, in DIR/select or as the next version in ./rules."""
-    settings, splits, run = _prepare(
-        "select", out, config, assignments,
-        rules=rules, dataset=dataset, judge=judge, judge_url=judge_url, reward_model=reward_model,
-        keep=keep, max_rules=max_rules, weights=weights, refine=refine, pairs=pairs,
-        teacher=teacher, teacher_url=teacher_url, columns=columns, skip_bad_rows=skip_bad_rows,
-    )  # fmt: skip
 
+    splits, run = _prepare("select", settings, out)
     child = autorule.select_rules(None, splits, config=settings, out=run.path)
     display.print_selection(run, run.selected_rules if out else ruleset.publish(child))
     next_step.after("select", run)
 
 
-def _prepare(stage: str, out: str | None, *arguments: Any, **flags: Any) -> tuple[Config, Any, Run]:
-    """The settings, the splits and the run."""
+def _prepare(stage: str, config: Config, out: str | None) -> tuple[Any, Run]:
+    """The splits and the run."""
     from autorule.pipeline import jobs
 
-    config = options.settings(*arguments, stage=stage, out=out, **flags)
     named_rules(config)
-    config = config.with_values({"rules": ruleset.find(str(config.rules))})
     splits = jobs.load_data(config)
-    return config, splits, jobs.run_for(stage, config, splits, out)
+    return splits, jobs.run_for(stage, config, splits, out)
 
 
+@options.with_settings(
+    "policies baseline prompts evaluator evaluator_url difficulty rules judge judge_url dataset out"
+)
 def evaluate(
-    policies: Annotated[
-        list[str] | None, options.flag("P", f"{_POLICY} Repeatable.", "--policy")
-    ] = None,
-    baseline: Annotated[
-        str | None, options.flag("B", "The same, or `chosen` for the pairs' chosen replies.")
-    ] = None,
-    prompts: Annotated[
-        str | None,
-        options.flag("SOURCE", "Prompts, pairs (their test split), alpaca-eval or mt-bench."),
-    ] = None,
-    evaluator: Annotated[
-        str | None, options.flag("MODEL", "A chat model or a reward model.")
-    ] = None,
-    evaluator_url: options.JudgeUrl = None,
-    difficulty: Difficulty = None,
-    rules: options.Rules = None,
-    judge: options.Judge = None,
-    judge_url: options.JudgeUrl = None,
-    dataset: options.Dataset = None,
+    settings: Config,
     out: options.Out = None,
-    config: options.ConfigFile = None,
-    assignments: options.Assignments = None,
 ) -> None:
     """Compare policies with a baseline on held-out prompts."""
-    settings = options.settings(
-        config, assignments, out=out, policies=policies, baseline=baseline,
-        prompts=prompts, evaluator=evaluator, evaluator_url=evaluator_url, difficulty=difficulty,
-        rules=rules, judge=judge, judge_url=judge_url, dataset=dataset,
-    )  # fmt: skip
 
     from autorule.api.stages import splits_for
     from autorule.pipeline import jobs
@@ -338,7 +247,7 @@ def winrate(
     file: Annotated[
         Path, typer.Argument(metavar="FILE", help="Annotations, or eval/judgments.jsonl.")
     ],
-    difficulty: Difficulty = None,
+    difficulty: options.Difficulty = None,
     policy: Annotated[
         str | None, options.flag("NAME", "Which one, if the file has several.")
     ] = None,

@@ -295,7 +295,7 @@ class RmConfig(TrainingConfig):
 
 
 class DistillConfig(Schema):
-    """What is None follows the encoder; see `training.distillation`."""
+    """What is None follows the encoder; see `judge.distillation`."""
 
     enabled: bool = False
     base: str | None = None

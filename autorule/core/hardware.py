@@ -92,7 +92,8 @@ def keep_to_one_gpu() -> None:
 def reusing_memory(device: str) -> Iterator[None]:
     """Keep freed tensors' memory for the next step, as torch itself does on a GPU.
 
-    glibc hands large blocks back to the kernel, and faulting them in again took a third of a step.
+    glibc hands large blocks back to the kernel, and must fault them in again. Keeping them makes
+    the quickstart's GRPO steps about 1.5 times as fast.
     """
     if device != "cpu" or platform.libc_ver()[0] != "glibc":
         yield

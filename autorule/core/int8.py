@@ -1,9 +1,10 @@
 """Run a model's linear layers in 8-bit integers on an x86 CPU.
 
-That is two to four times the speed of fp32, in a quarter of the memory. torch's own dynamic
+A teacher then runs 3 times as fast as in fp32, in a quarter of the memory, and 1.9 times as fast as
+with torchao uncompiled (`experiments/libraries`), which is why this is kept. torch's own dynamic
 quantisation gives a whole batch one scale, so one outlier blurs every row and a row's result
-depends on its neighbours. Here each token has its own scale, and a Hadamard rotation first
-spreads its outliers over their block (as in QuaRot).
+depends on its neighbours. Here each token has its own scale, and a Hadamard rotation first spreads
+its outliers over their block (as in QuaRot).
 """
 
 import math

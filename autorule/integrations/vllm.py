@@ -78,14 +78,14 @@ def judge_servers(judge: JudgeConfig, hardware: Hardware, placement: Placement) 
 
 def rollout_server(config: Config, hardware: Hardware, placement: Placement) -> Servers:
     """With the routes through which TRL pushes new weights into the server."""
-    from autorule.training.rollouts import max_length
+    from autorule.training.arguments import rollout_length
 
     policy = Pretrained.named(Run(str(config.out)).starting_policy(config), "policy")
     options = {
         "--weight-transfer-config": '{"backend": "nccl"}',
         "--logprobs-mode": "processed_logprobs",
     }
-    tokens, routes = max_length(config.grpo, policy), {"VLLM_SERVER_DEV_MODE": "1"}
+    tokens, routes = rollout_length(config.grpo, policy), {"VLLM_SERVER_DEV_MODE": "1"}
     return _servers(policy, tokens, hardware, placement, options, routes)
 
 

@@ -3,7 +3,8 @@
 A step reads every weight once however many sequences it serves, so a wide batch is nearly free.
 What costs is attention, and the stock cache pads every sequence and copies itself at each step.
 Here the sequences' new tokens go through the model as one row, and each attends to the shared
-prefix and to a cache of its own, in place.
+prefix and to a cache of its own, in place. That is about 3.7 times as fast as transformers'
+`generate_batch` on a CPU (`experiments/libraries`), which is why it is kept.
 """
 
 from collections import deque

@@ -38,7 +38,7 @@ SHORTHANDS = {
     "difficulty": "eval.difficulty",
     "evaluator": "evaluator.model",
     "evaluator_url": "evaluator.url",
-    "judge_key": "judge.api_key_env",
+    "api_key_env": "judge.api_key_env",
     "policy": "policy.model",
     "reward_model": "reward_model.model",
     "keep": "select.keep",

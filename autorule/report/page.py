@@ -1,17 +1,25 @@
-"""What the page draws: the explorer's pairs and replies, and the training curves.
+"""One self-contained HTML page for one run or several, with its explorer and training curves.
 
 The curves are inline SVG, since matplotlib's import alone would take the report's second.
 """
 
+import base64
+import hashlib
 import math
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from autorule.core.files import digest, read_jsonl
+import jinja2
+
+from autorule.core.files import digest, read_jsonl, write_atomic
+from autorule.core.run import Run
+from autorule.report.verdict import verdict_on
 from autorule.report.view import Row, RunView
 from autorule.rules import Rule, RuleSet
+
+_HERE = Path(__file__).parent
 
 _MOST_ITEMS = 20_000  # Beyond this a browser struggles to open the page.
 
@@ -27,6 +35,38 @@ _METRICS = {
     "kl": "KL from the starting policy",
     "eval_monitor/score": "Reward on select prompts",
 }
+
+
+def write_page(runs: Sequence[Run], output: Path | None = None, *, with_text: bool = True) -> Path:
+    views = [RunView(run, with_text) for run in runs]
+    for view in views:
+        if sum(other.run.path.resolve().name == view.name for other in views) > 1:
+            view.name = str(view.run.path)
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_HERE),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
+    explored = collections(views) if with_text else []
+    files = ["page.js", *(["marks.js", "explorer.js"] if explored else [])]
+    script = "\n".join((_HERE / name).read_text(encoding="utf-8") for name in files)
+    html = environment.get_template("page.html.jinja").render(
+        views=views,
+        with_text=with_text,
+        verdict_on=verdict_on,
+        collections=explored,
+        charts=training_charts(views),
+        style=(_HERE / "page.css").read_text(encoding="utf-8"),
+        script=script,
+        # The page's policy lets this one script run, and nothing else load.
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    path = output or runs[0].report
+    write_atomic(path, html)
+    return path
 
 
 def collections(views: Sequence[RunView]) -> list[Row]:

@@ -27,7 +27,7 @@ from autorule.llm import dry_run
 from autorule.reward import RuleReward, reward_fingerprint, reward_model_source
 from autorule.rules import RuleSet
 from autorule.rules.checklists import as_rows
-from autorule.training import arguments, rollouts
+from autorule.training import arguments
 from autorule.training.loop import Checkpoints, Plan, Stats, fit
 from autorule.training.memory import BesideThePolicy, MemoryEstimate
 from autorule.training.monitor import Sampler, Watcher, sampling_settings
@@ -46,7 +46,7 @@ class Grpo:
             raise UsageError("grpo.monitor needs select prompts. Raise data.select_share.")
         self._planned = planned
         self._arguments = self._new_arguments()
-        rollouts.check(self._arguments, self._policy(), self._processes)
+        arguments.check_rollouts(self._arguments, self._policy(), self._processes)
 
     def fingerprint(self) -> Fingerprint:
         config = self._config
@@ -181,13 +181,13 @@ class Grpo:
                 "device_map": None,
                 "revision": policy.revision,
             },
-            **rollouts.trainer_settings(config.grpo, policy),
+            **arguments.rollout_settings(config.grpo, policy),
             **sampling_settings(config.grpo.monitor),
         )  # fmt: skip
 
     def _longest_rollout(self, prompts: Sequence[Prompt], tokenizer: Any) -> int:
         args, encoder = self._arguments, ChatEncoder(tokenizer)
-        room, limit = rollouts.room(args, self._config.grpo, self._policy())
+        room, limit = arguments.rollout_room(args, self._config.grpo, self._policy())
         prompt = max(len(encoder.encode(each, for_reply=True)) for each in prompts)
         tokens = prompt + (args.max_completion_length or max(1, room - prompt))
         if tokens > room:

@@ -1,6 +1,6 @@
 """Estimate what a training stage needs of each GPU and of the disk, from sizes alone.
 
-`docs/scaling.md` compares the estimates with measured peaks.
+`docs/results.md` compares the estimates with measured peaks.
 """
 
 from collections import Counter

@@ -23,9 +23,8 @@ from autorule.core.run import FORMAT, Fingerprint, Run
 from autorule.core.words import sentences, word_ends
 from autorule.data import Splits
 from autorule.judge.cache import VerdictCache
-from autorule.reward.calibration import Calibration, score_pairs
 from autorule.reward.model import RewardEncoder, collate, require_reward_model
-from autorule.reward.reward import load_scorer, reward_model_settings
+from autorule.reward.reward import Calibration, load_scorer, reward_model_settings, score_pairs
 from autorule.training import arguments
 from autorule.training.loop import Plan, Stats, fit
 from autorule.training.memory import MemoryEstimate
