@@ -1,4 +1,4 @@
-"""Check `autorule arithmetic solve` against Python's integers. See docs/arithmetic.md."""
+"""Check `autorule arithmetic solve` against Python's integers. See docs/results.md."""
 
 import argparse
 import json

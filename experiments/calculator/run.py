@@ -1,6 +1,6 @@
 """Count the calculator's false alarms on real replies, and the planted errors that it catches.
 
-See docs/arithmetic.md. A hash of the prompt puts each reply in the `dev` or the `report` half.
+See docs/results.md. A hash of the prompt puts each reply in the `dev` or the `report` half.
 """
 
 import argparse

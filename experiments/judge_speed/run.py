@@ -1,4 +1,4 @@
-"""Time every judge back end against its baseline, in one run. See docs/performance.md.
+"""Time every judge back end against its baseline, in one run. See docs/results.md.
 
 Each measurement judges conversations that no other has seen, with the verdict cache off.
 """

@@ -1,4 +1,4 @@
-"""Does selection keep planted rules, drop decoys and stay quiet on noise? See docs/audit.md."""
+"""Does selection keep planted rules, drop decoys and stay quiet on noise? See docs/results.md."""
 
 import argparse
 import json
