@@ -93,9 +93,11 @@ def reusing_memory(device: str) -> Iterator[None]:
     """Keep freed tensors' memory for the next step, as torch itself does on a GPU.
 
     glibc hands large blocks back to the kernel, and must fault them in again. Keeping them makes
-    the quickstart's GRPO steps about 1.5 times as fast.
+    the quickstart's GRPO steps about 1.5 times as fast. It can double the peak, so a user's own
+    settings for malloc come first.
     """
-    if device != "cpu" or platform.libc_ver()[0] != "glibc":
+    is_tuned = any(name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_")) for name in os.environ)
+    if device != "cpu" or is_tuned or platform.libc_ver()[0] != "glibc":
         yield
         return
     libc = ctypes.CDLL(None)

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.distributed
 
 def test_both_extras_resolve_together_at_the_tested_versions():
     """For Linux with CUDA, as on a cluster. It needs the package index, and installs nothing."""
-    command = [sys.executable, "-m", "uv", "pip", "compile", "--native-tls", "--quiet"]
+    command = [sys.executable, "-m", "uv", "pip", "compile", "--system-certs", "--quiet"]
     command += [
         "pyproject.toml",
         "--extra=vllm",
