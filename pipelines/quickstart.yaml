@@ -3,7 +3,7 @@ format: 2
 
 intro: |
   The quickstart finds the preferences hidden in 320 model-written help-desk pairs, and trains a
-  small policy to follow them. On two cores it takes about 6 minutes and 5 GB of memory with
+  small policy to follow them. On two cores it takes about 7 minutes and 6 GB of memory with
   native bf16, and 12 minutes and 11 GB without.
   The first run downloads 4.1 GB: the teacher SmolLM2-1.7B-Instruct (3.4 GB), the judge
   nli-deberta-v3-xsmall (0.3 GB), the policy SmolLM2-135M-Instruct (0.3 GB) and the reward model's
@@ -71,7 +71,7 @@ grpo:
     learning_rate: 8e-4
     adam_beta1: 0.7  # In so few steps, more momentum overshoots.
     lr_scheduler_type: constant
-    beta: 0.1  # The KL term keeps its English whole.
+    beta: 0.1  # Without a KL term, its grammar can break.
     save_steps: 8
 
 eval:
