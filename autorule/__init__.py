@@ -4,6 +4,8 @@ The names listed here are the whole public Python surface, and `docs/python.md` 
 Every other module may change between releases.
 """
 
+import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +47,12 @@ __all__ = [
     "inspect_pairs", "plan_training", "rank_replies", "review_pairs", "run_pipeline",
     "score_replies", "select_rules", "train_policy", "win_rate", "write_report",
 ]  # fmt: skip
+
+# TRL's trainers report each run to the Hub, unless this is set. A user's own setting stands.
+if "HF_HUB_DISABLE_TELEMETRY" not in os.environ:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    if _hub := sys.modules.get("huggingface_hub.constants"):  # It reads the variable only once.
+        _hub.HF_HUB_DISABLE_TELEMETRY = True  # type: ignore[attr-defined]
 
 _MODULES = ("core.errors", "rules", "api.arguments", "api.replies", "api.stages", "verl")
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from autorule.core.errors import UsageError
+from autorule.core.markup import read_rollout
 from autorule.data import to_response
 from autorule.integrations.batcher import Batcher
 from autorule.pipeline.settings import load_config
@@ -31,8 +32,6 @@ def compute_score(
         raise UsageError(
             "verl does not pass the prompt. Copy it into each row's extra_info.prompt."
         )
-    # Parquet gives a list of messages as a NumPy array.
-    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     with _opening:  # verl calls from many threads.
         if config not in _batchers:
             _batchers[config] = Batcher(RuleReward(load_config(config, {})))
@@ -40,6 +39,10 @@ def compute_score(
     if column and column not in extra_info:
         raise UsageError(f"data.map names the column {column!r}. Copy it into extra_info.")
     own = extra_info[column] if column else None
-    response = to_response(prompt, solution_str, "extra_info", own)
+    # verl counts the prompt as a turn. Where it does count, the policy cannot make one up.
+    turns = extra_info.get("num_turns")
+    opening = _batchers[config].reward.policy.opening
+    rollout = read_rollout(solution_str, opening, None if turns is None else bool(turns > 2))
+    response = to_response(prompt, [rollout], "extra_info", own)
     (row,) = _batchers[config].submit([response]).result()
     return {"score": row["reward"], "rule_mean": row["score"]}

@@ -8,6 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import huggingface_hub.constants
 import pytest
 import servers
 import tiny
@@ -109,7 +110,9 @@ def frozen_imports():
 @pytest.fixture(autouse=True)
 def empty_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    # Every scripted judge has the same name, so each test needs a verdict cache of its own.
+    # Each test has a verdict cache of its own.
+    monkeypatch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
 
@@ -188,7 +191,7 @@ def tiny_config(chat_model, cross_encoder, entailment_model):
         "dtype": "float32",
         "data": {"source": "helpdesk", "max_select": 8, "max_test": 8},
         "policy": {"model": chat_model},
-        "judge": {"model": entailment_model},
+        "judge": {"model": entailment_model, "startup_check": False},  # Its weights are random.
         "evaluator": {"model": cross_encoder},
         "extract": {"pairs": 12},
         "sft": {"trainer": dict(steps)},

@@ -67,7 +67,7 @@ def free_ports(count):
 def served(config):
     """The tiny config, with a chat model for `serve judge` to name."""
     values = yaml.safe_load(Path(config).read_text())
-    values["judge"] = values["policy"]
+    values["judge"] = values["policy"] | {"startup_check": False}
     Path(config).write_text(yaml.safe_dump(values))
     return config
 

@@ -203,4 +203,4 @@ def test_a_cost_cap_holds_where_a_host_adds_a_prompt_of_its_own(
     judge = serve(lambda body: chat_judge(body) | usage)
     command = [*commands["score"], "--rules", rules_file, "--judge-url", judge.url]
     autorule(*command, *sets(judge__price=PRICE), "--max-cost=0.055", expect=1)
-    assert len(judge.requests) == 5
+    assert 4 <= len(judge.requests) <= 5

@@ -181,7 +181,13 @@ def test_the_math_pipeline_trains_on_checked_and_judged_rules(
     small = sets(
         dtype="float32", grpo__trainer__max_steps=1, grpo__trainer__max_completion_length=8
     )
-    models = ["--policy", chat_model, "--judge", entailment_model]
+    models = [
+        "--policy",
+        chat_model,
+        "--judge",
+        entailment_model,
+        *sets(judge__startup_check=False),
+    ]
     autorule("train", "--config=math.yaml", "--out=run", *models, *small)
     first = read_rows("run/grpo/metrics.jsonl")[0]
     assert first["rules/calculations-correct"] > 0

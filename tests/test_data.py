@@ -86,8 +86,8 @@ def test_mt_bench_is_split_by_question():
 
     by_question = {pair.prompt[0]["content"]: pair for pair in splits.train.pairs}
     assert by_question.keys() == {"Q85", "Q91"}
-    assert by_question["Q85"].chosen == (assistant("b1"),)
-    assert by_question["Q91"].rejected_response.prompt == (
+    assert by_question["Q85"].columns["chosen"] == (assistant("b1"),)
+    assert by_question["Q91"].rejected_response.context == (
         user("Q91"),
         assistant("b1"),
         user("More?"),

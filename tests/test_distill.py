@@ -132,7 +132,8 @@ def test_long_conversations_keep_their_ends_and_cuts_are_counted(score):
 
     write_rows("unseen.jsonl", [row("x "), row("Settings [SEP] ", "B "), *replies(1)])
     result = score("--probabilities", judge=STORED / "judge")
-    first, second, _ = (each["probabilities"] for each in result.rows)
+    first, second, _ = (each["probabilities"]["sorry"] for each in result.rows)
+    assert all(each["truncated"] for each in result.rows[:2])
     assert first == pytest.approx(second, abs=1e-5)
     assert "2 conversations were shortened" in result.err
 

@@ -92,10 +92,11 @@ def test_a_dry_run_finds_mistakes(train, arguments, message):
 
 
 def test_a_dry_run_checks_the_judge(train, serve, cross_encoder):
+    checked = "--set=judge.startup_check=true"
     assert "no entailment label" in train("--dry-run", "--judge", cross_encoder, expect=2).err
     assert (
         "gave no verdict"
-        in train("--dry-run", "--judge-url", serve(lambda _: Http(400)).url, expect=1).err
+        in train("--dry-run", "--judge-url", serve(lambda _: Http(400)).url, checked, expect=1).err
     )
 
 

@@ -8,7 +8,8 @@ from servers import chat_reply, likes_e
 from transformers import TrainerCallback
 
 from autorule import Rule, RuleSet
-from autorule.core.chat import Response
+from autorule.core.config import RewardConfig
+from autorule.core.conversation import Response
 from autorule.training import monitor
 
 RULES = RuleSet(name="r", rules=[Rule(id="ask", text="The reply asks the user a question.")])
@@ -37,11 +38,16 @@ STEADY = {
     ],
 )
 def test_each_trouble_has_its_warning(later, kinds):
-    assert monitor.findings([STEADY] * 10 + [STEADY | later] * 10, RULES).keys() == kinds
+    assert (
+        monitor.findings([STEADY] * 10 + [STEADY | later] * 10, RULES, RewardConfig()).keys()
+        == kinds
+    )
 
 
 def test_one_odd_step_is_no_trend():
-    assert not monitor.findings([STEADY] * 19 + [STEADY | {"completions/mean_length": 200}], RULES)
+    assert not monitor.findings(
+        [STEADY] * 19 + [STEADY | {"completions/mean_length": 200}], RULES, RewardConfig()
+    )
 
 
 def test_signs_in_a_rollout():

@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from autorule import RuleSet
-from autorule.core.chat import Response
 from autorule.core.config import Config
+from autorule.core.conversation import Response
 from autorule.judge import load_judge
 from autorule.judge.backends.question import Question
 

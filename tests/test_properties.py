@@ -12,7 +12,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from autorule.core import stats
-from autorule.core.chat import ChatEncoder, share_budget, split_thinking
+from autorule.core.chat import ChatEncoder, share_budget
+from autorule.core.markup import split_thinking
 from autorule.core.models import by_length
 from autorule.extraction import parsing
 from autorule.llm.tree_attention import shared_prefix_length
@@ -43,11 +44,13 @@ def test_any_answer_is_either_read_or_refused(answer):
 
 @given(st.text("ab{}\n"), st.text("ab{}\n"), st.sampled_from(["", "<think>"]))
 def test_reasoning_and_text_come_apart(reasoning, text, opening):
-    assert split_thinking(f"{opening}{reasoning}</think>{text}") == (
+    turn = split_thinking(f"{opening}{reasoning}</think>{text}")
+    assert (turn.thinking, turn.text) == (
         reasoning.strip(),
         text.strip(),
     )
-    assert split_thinking(f"<think>{reasoning}") == (reasoning.strip(), "")
+    turn = split_thinking(f"<think>{reasoning}")
+    assert (turn.thinking, turn.text) == (reasoning.strip(), "")
 
 
 @given(

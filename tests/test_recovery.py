@@ -144,7 +144,7 @@ def test_a_mended_stage_reopens_what_was_built_on_it(autorule, flaky):
     assert "already finished" not in autorule("select", *flags).err
 
 
-def test_training_waits_for_one_rerun_but_no_more(autorule, serve, tiny_config):
+def test_training_refuses_incomplete_rules_until_that_is_accepted(autorule, serve, tiny_config):
     def teacher(body):
         return Http(500) if "invoice" in last_message(body) else reasoning_teacher(body)
 
@@ -152,7 +152,11 @@ def test_training_waits_for_one_rerun_but_no_more(autorule, serve, tiny_config):
     skipped = [*RULES_ALONE, *sets(select__enabled=False, audit__enabled=False)]
     command = ["run", "--config", tiny_config, "--out=run", *flags, *skipped]
     assert "GRPO has not begun" in autorule(*command, expect=1).err
-    assert "still incomplete" in autorule(*command).err
+    assert "GRPO has not begun" in autorule("train", "--out=run", expect=1).err
+    elsewhere = ["train", "--config", tiny_config, "--out=other", "--rules=run/extract/rules.yaml"]
+    assert "is incomplete: 5 answers" in autorule(*elsewhere, expect=2).err
+    assert not Path("other/sft").exists()
+    autorule(*command, "--accept-changes")
     assert "extract: already finished" in autorule(*command).err  # The policy was trained on it.
 
 

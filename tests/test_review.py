@@ -132,10 +132,11 @@ def test_the_best_reply_is_picked(judged):
 def test_ranked_pairs_train_with_dpo_as_they_are(judged, chat_model, is_chat):
     groups = [GROUPS[0] | {"prompt": [user("One")] if is_chat else "One"}, *GROUPS[1:]]
     command = ["rank", "--input", write_rows("groups.jsonl", groups), "--pairs"]
-    result = judged(*command)
+    result = judged(*command, expect=1)  # The judge fails on one of a prompt's two replies.
+    assert "The output is incomplete" in result.err
     assert [(row["id"], row["margin"]) for row in result.rows] == [(1, 2), (2, 0.25)]
     assert result.rows[1]["chosen"] == ([assistant("beta")] if is_chat else "beta")
-    assert [row["id"] for row in judged(*command, "--min-margin=0.3").rows] == [1]
+    assert [row["id"] for row in judged(*command, "--min-margin=0.3", expect=1).rows] == [1]
 
     Path("dpo.jsonl").write_text(result.out)
     pairs = load_dataset("json", data_files="dpo.jsonl", split="train", cache_dir="cache")

@@ -42,7 +42,7 @@ def raw_scores(folder, prompts, replies):
 
 def select_scores(folder, side):
     pairs = load_splits(DataConfig(source="helpdesk"), seed=0).select.pairs
-    replies = [getattr(pair, side)[0]["content"] for pair in pairs]
+    replies = [getattr(pair, side)[0].text for pair in pairs]
     return raw_scores(folder, [pair.prompt[0]["content"] for pair in pairs], replies)
 
 
@@ -98,8 +98,8 @@ def test_the_reward_model_works_while_a_remote_judge_does(reward_with, cross_enc
         return chat_judge(body)
 
     reward = reward_with(script, reward_model__model=cross_encoder, judge__retries=0)
-    score = reward.model.score
-    reward.model.score = lambda responses: (both_working.wait(), score(responses))[1]
+    read = reward.model.read
+    reward.model.read = lambda responses: (both_working.wait(), read(responses))[1]
     assert reward(prompts=["a"], completions=["alpha"]) != [None]
 
 

@@ -8,7 +8,8 @@ from conftest import BARE_JUDGE, assistant, read_rows, sets, user
 from servers import chat_judge, chat_reply, last_message, reasoning_teacher, step_of
 
 from autorule import Reward, RuleSet
-from autorule.core.chat import ChatEncoder, Response
+from autorule.core.chat import ChatEncoder
+from autorule.core.conversation import Response
 from autorule.extraction.parsing import is_copied, rule_list
 from autorule.llm.generation import UnreadableError
 from autorule.training.monitor import signs

@@ -111,6 +111,7 @@ def test_extract_and_train_chain_as_typed(
 
     short = {f"{stage}__trainer__max_steps": 1 for stage in ("sft", "rm", "grpo")}
     models = ["--policy", chat_model, "--judge", entailment_model, *sets(rm__base=cross_encoder)]
+    models += sets(judge__startup_check=False)
     result = autorule("train", "--config", "grpo.yaml", *local, *models, *sets(**short))
 
     assert "rules/ultrafeedback/v2.yaml" in result.err
@@ -165,8 +166,9 @@ def test_grpo_takes_prompts_alone_with_ready_models(train, cross_encoder):
 
     counts = read_json("run/grpo/stage.json")["counts"]
     assert (counts["prompts"], counts["dropped"]) == (30, 1)
-    assert "using its raw scores" in result.err
-    assert "reward/model" in read_rows("run/grpo/metrics.jsonl")[0]
+    assert "standardised on the policy's own replies" in result.err
+    assert read_json("run/rm/calibration.json")["std"] != 1
+    assert abs(read_rows("run/grpo/metrics.jsonl")[0]["reward/model"]) < 2
     assert not Path("run/sft").exists()
 
 

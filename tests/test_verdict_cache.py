@@ -12,10 +12,11 @@ from autorule.judge.cache import FILE_NAME, VerdictCache
 
 @pytest.fixture
 def ask(serve, rules_file):
-    """Score on a new server with a new client. Returns the score and the calls that it took."""
+    """Score with a new client. Returns the score and the calls that it took."""
+    server = serve(chat_judge)
 
     def run(script=chat_judge, prompt="Hi", reply="alpha", **settings):
-        server = serve(script)
+        server.script, server.requests = script, []
         judge = {"url": server.url, "startup_check": False, "cache_dir": "cache", **settings}
         reward = Reward.from_config(overrides={"rules": rules_file, "judge": judge})
         return reward.score([prompt], [reply])[0]["score"], len(server.requests)
@@ -23,7 +24,7 @@ def ask(serve, rules_file):
     return run
 
 
-def test_a_verdict_is_computed_once_whatever_the_url(ask):
+def test_a_verdict_is_computed_once(ask):
     assert ask() == (0.5, 2)
     assert ask(concurrency=1) == (0.5, 0)
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from autorule.api import arguments
 from autorule.api.arguments import ConfigFile, Overrides, Pairs, Rows, Rules, Write, capped
-from autorule.core.chat import Response
 from autorule.core.config import Config, parse_columns
+from autorule.core.conversation import Response
 from autorule.core.errors import UsageError
 from autorule.core.logs import logger
 from autorule.core.models import release_memory
@@ -99,7 +99,7 @@ def score_replies(
     settings = arguments.settings(
         config, overrides, judge=judge, judge_url=judge_url, reward_model=reward_model
     )
-    named = parse_columns(columns or {}, ["prompt", "response", "rules"])
+    named = parse_columns(columns or {}, ["prompt", "system", "response", "rules"])
     rows = read_replies(arguments.source_of(replies), named, settings.data.map.get("rules"))
     with capped(max_calls, max_cost):
         reward = _reward(rules, settings, [each.response for each in rows])
@@ -109,7 +109,7 @@ def score_replies(
 def rank_replies(
     rules: Rules | None = None, replies: Rows = (), *,
     judge: str | None = None, judge_url: str | None = None, reward_model: str | None = None,
-    as_pairs: bool = False, min_margin: float = 0, probabilities: bool = True,
+    as_pairs: bool = False, min_margin: float = 0, probabilities: bool | None = None,
     columns: Columns = None, write: Write = None,
     config: ConfigFile = None, overrides: Overrides = None,
     max_calls: int | None = None, max_cost: float | None = None,
@@ -117,15 +117,16 @@ def rank_replies(
     """Each row of prompt and responses, with its `scores` and `best`, or as a pair for DPO."""
     settings = arguments.settings(
         config, overrides, judge=judge, judge_url=judge_url, reward_model=reward_model
-    ).with_values({"reward.probabilities": probabilities})
+    )
+    settings = _by_probability(settings, probabilities)
     if min_margin and not as_pairs:
         raise UsageError("--min-margin is for --pairs. Add that, or leave it out.")
-    named = parse_columns(columns or {}, ["prompt", "responses", "rules"])
+    named = parse_columns(columns or {}, ["prompt", "system", "responses", "rules"])
     rows = read_candidates(arguments.source_of(replies), named, settings.data.map.get("rules"))
     responses = [each for row in rows for each in row.responses.values()]
     as_text = all(row.is_text for row in rows)
     with capped(max_calls, max_cost):
-        ranked = scoring.rank(_reward(rules, settings, responses), rows)
+        ranked = scoring.rank(_reward(rules, settings, responses), rows, as_pairs)
         made = (each.pair(min_margin, as_text) if as_pairs else each.row() for each in ranked)
         table = _filled(Table(write), filter(None, made))
     logger.info(f"Ranked {len(responses):,} replies to {len(rows):,} prompts.")
@@ -139,13 +140,13 @@ def review_pairs(
     rules: Rules | None = None, pairs: Pairs = None, *,
     judge: str | None = None, judge_url: str | None = None,
     keep: str | Collection[str] = (), relabel: bool = False, min_margin: float = 0,
-    by: str | Sequence[str] = (), probabilities: bool = True, write: Write = None,
+    by: str | Sequence[str] = (), probabilities: bool | None = None, write: Write = None,
     config: ConfigFile = None, overrides: Overrides = None,
     max_calls: int | None = None, max_cost: float | None = None,
 ) -> ReviewResult:  # fmt: skip
     """Each row with its margin by the rules, the likeliest wrong labels first."""
     settings = arguments.settings(config, overrides, pairs, judge=judge, judge_url=judge_url)
-    settings = settings.with_values({"reward.probabilities": probabilities})
+    settings = _by_probability(settings, probabilities)
     kept, groups = ([each] if isinstance(each, str) else [*each] for each in (keep, by))
     for unknown in set(kept) - {"agree", "disagree", "tied"}:
         raise UsageError(f"`keep` takes agree, disagree or tied, not {unknown!r}.")
@@ -231,6 +232,13 @@ def compare_layouts(
         )
     dry_run.end()
     return found
+
+
+def _by_probability(config: Config, asked: bool | None) -> Config:
+    """Verdicts tie too often to order replies, so probabilities count unless a setting says no."""
+    if asked is None and "probabilities" in config.reward.model_fields_set:
+        return config
+    return config.with_values({"reward.probabilities": asked is not False})
 
 
 def _responses(replies: Rows) -> list[Response]:

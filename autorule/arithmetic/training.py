@@ -3,7 +3,6 @@
 No window holds more than one digit of any number.
 """
 
-import os
 import random
 import time
 from collections.abc import Iterator, Sequence
@@ -18,7 +17,7 @@ from autorule.arithmetic.gate import BLANK, WORDINGS, Window
 from autorule.arithmetic.model import ByteModel, Record, new_network
 from autorule.arithmetic.settings import Settings
 from autorule.core.errors import UsageError, first_line
-from autorule.core.files import read_versioned, write_json
+from autorule.core.files import read_versioned, user_cache, write_json
 from autorule.core.logs import logger, progress
 from autorule.core.models import Pretrained, hide_brief_progress_bars
 
@@ -110,8 +109,7 @@ class Trained:
 
 
 def default_folder() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "autorule" / f"arithmetic-v{FORMAT}"
+    return user_cache() / f"arithmetic-v{FORMAT}"
 
 
 def train(settings: Settings, folder: Path, rules: Rulebook | None = None) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import expit
 
 from autorule.core import stats
-from autorule.core.chat import Response
+from autorule.core.conversation import Response
 from autorule.core.logs import progress
 from autorule.core.resources import Template
 from autorule.core.stats import Estimate
@@ -169,9 +169,8 @@ def _questions(
 def _forge(probe: str, starts: Sequence[Response], rule: Rule | None = None) -> list[Response]:
     template, others = Template("audit/probes"), [*starts[1:], *starts[:1]]
     return [
-        Response(
-            start.prompt,
-            template.text(probe=probe, reply=start.text, other=other.text, rule=rule and rule.text),
+        start.saying(
+            template.text(probe=probe, reply=start.text, other=other.text, rule=rule and rule.text)
         )
         for start, other in zip(starts, others, strict=True)
     ]

@@ -99,7 +99,7 @@ def compare(earlier: Path, later: Path) -> Comparison:
             f"{earlier} and {later} scored no pair in common, so they cannot be compared. "
             "Audit both on the same data, with the same seed."
         )
-    prompts = stats.prompt_numbers([new[id_]["prompt"] for id_ in shared])
+    prompts = stats.prompt_numbers([new[id_].get("group") or new[id_]["prompt"] for id_ in shared])
     found: Any = compare_outcomes(
         {"before": before, "after": after}, prompts, change=("after", "before")
     )

@@ -20,6 +20,7 @@ from autorule.core.stats import Estimate
 from autorule.core.tables import Row, Tabular, html_table
 from autorule.data import Splits
 from autorule.judge import judge_identity
+from autorule.judge.loading import student_of
 from autorule.reward import RuleReward, reward_fingerprint, reward_model_source
 from autorule.reward.evidence import Evidence, Holdout, compare_outcomes, hold_out, pair_outcomes
 from autorule.rules import RuleSet, named_rules
@@ -140,9 +141,7 @@ class Audit:
     def execute(self) -> Audited:
         config, held = self._config, self._holdout()
         if held.left_out:
-            logger.info(
-                f"Leaving out {held.left_out} pairs whose prompts the rules were made from."
-            )
+            logger.info(f"Leaving out {held.left_out} pairs whose prompts made the rules or judge.")
         revisions.set_aside(self._run, rule_set := named_rules(config))
         reward = RuleReward(config, revisions.versioned(self._run, rule_set), self._splits)
         evidence = Evidence.gather(reward, held.pairs, "audit")
@@ -157,6 +156,12 @@ class Audit:
             rules_added_to_reward_model=("reward_model_and_rules", "reward_model"),
         )
         missing = evidence.verdicts.missing
+        conclusion = conclude(accuracies, rules, reward.rules.selection is not None)
+        if reward.judge.back_end and (student := student_of(config.judge)) and not student.prompts:
+            conclusion["finding"] += (
+                " The distilled judge does not record its training prompts, so these pairs may "
+                "not be held out from it. Distil it again to be sure."
+            )
         metrics = {
             "format": FORMAT,
             "rule_set": reward.rules.model_dump(include={"name", "version"}),
@@ -176,7 +181,7 @@ class Audit:
             },
             "paper_targets": PAPER_TARGETS,
             "rules": rules,
-            "conclusion": conclude(accuracies, rules, reward.rules.selection is not None),
+            "conclusion": conclusion,
         }
         reward.rules.save(self._run.audited_rules)
         write_jsonl(self._run.audit_verdicts, _rows(evidence, reward))
@@ -192,6 +197,7 @@ class Audit:
             config.audit.split,
             config.data.max_test,
             bool(reward_model_source(config)),
+            student_of(config.judge) if rules.needs_judge else None,
         )
 
 
@@ -215,7 +221,8 @@ def _rows(evidence: Evidence, reward: RuleReward) -> Iterator[dict[str, Any]]:
     for pair, chosen, rejected in zip(evidence.pairs, scored[0::2], scored[1::2], strict=True):
         yield {
             "pair": pair.id,
+            "group": pair.group,
             "prompt": pair.prompt,
-            "chosen": {"messages": pair.chosen, **chosen},
-            "rejected": {"messages": pair.rejected, **rejected},
+            "chosen": {"messages": pair.columns["chosen"], **chosen},
+            "rejected": {"messages": pair.columns["rejected"], **rejected},
         }

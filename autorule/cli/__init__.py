@@ -52,7 +52,6 @@ for group in (app, arithmetic.app, data.app, judge.app, rules.app, serve.app):
             entry.callback = options.with_encoding(entry.callback)
 
 _LIBRARY_DEFAULTS = {
-    "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
     "TRANSFORMERS_VERBOSITY": "error",
     "THP_MEM_ALLOC_ENABLE": "1",  # Huge pages, for fewer page faults on a CPU.

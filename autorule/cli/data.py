@@ -82,7 +82,7 @@ def review(
     by: Annotated[
         list[str] | None, options.flag("COLUMN", "Break the results down by it. Repeatable.")
     ] = None,
-    probabilities: options.ByProbability = True,
+    probabilities: options.ByProbability = None,
 ) -> None:
     """Write each row with its margin by the rules, the likeliest wrong labels first."""
     options.quieten(settings)
@@ -132,7 +132,9 @@ def score(
     ] = False,
     columns: Annotated[
         list[str] | None,
-        options.flag("FIELD=COLUMN", "Name the column of prompt, response or rules.", "--map"),
+        options.flag(
+            "FIELD=COLUMN", "Name the column of prompt, system, response or rules.", "--map"
+        ),
     ] = None,
 ) -> None:
     """Check replies against rules, and print one JSON row for each."""
@@ -151,10 +153,12 @@ def rank(
         bool, typer.Option("--pairs", help="Write each row's best and worst, as a pair for DPO.")
     ] = False,
     min_margin: options.MinMargin = 0,
-    probabilities: options.ByProbability = True,
+    probabilities: options.ByProbability = None,
     columns: Annotated[
         list[str] | None,
-        options.flag("FIELD=COLUMN", "Name the column of prompt, responses or rules.", "--map"),
+        options.flag(
+            "FIELD=COLUMN", "Name the column of prompt, system, responses or rules.", "--map"
+        ),
     ] = None,
 ) -> None:
     """Pick the best of several replies to each prompt, or make DPO pairs of them."""

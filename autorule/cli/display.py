@@ -298,7 +298,8 @@ def print_run(run: Run) -> None:
 
 
 def print_evaluation(run: Run) -> None:
-    metrics = read_json(run.stage("eval").metrics)
+    replies = list(read_jsonl(run.eval_outputs))
+    metrics = migrations.eval_metrics(read_json(run.stage("eval").metrics), replies)
     policies = metrics["policies"]
     print(f"\nOn {metrics['prompts']} held-out prompts, with 95% intervals:\n")
     columns = [_column(figures) for figures in policies.values()]
@@ -343,8 +344,8 @@ def _column(figures: dict[str, Any]) -> dict[str, str]:
         return f"{estimate['value']:{form}} ({estimate['low']:{form}} to {estimate['high']:{form}})"
 
     column = {rule["text"]: percent(rule["rate"]) for rule in figures.get("pass_rates", [])}
-    if "rule_mean" in figures:
-        column["Mean pass rate"] = percent(figures["rule_mean"])
+    means = {"mean_pass_rate": "Mean pass rate", "rule_mean": "Rule score"}
+    column |= {title: percent(figures[key]) for key, title in means.items() if key in figures}
     column["Characters a reply"] = number(figures["characters"], ".0f")
     if grades := figures.get("grades"):
         turns = {f"turn {turn}": grade for turn, grade in grades["by_turn"].items()}

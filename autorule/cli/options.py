@@ -60,9 +60,10 @@ Rules = Annotated[str | None, flag("FILE", "A rule file, or a name from `autorul
 AsJson = Annotated[bool, typer.Option("--json", help="Print all of it as JSON.")]
 Input = Annotated[str, flag("FILE", "JSONL rows of prompt and response.", "--input")]
 ByProbability = Annotated[
-    bool,
+    bool | None,
     typer.Option(
-        "--probabilities/--verdicts", help="Count a rule by how likely it is met, or as 0 or 1."
+        "--probabilities/--verdicts",
+        help="Count a rule by how likely it is met (the default), or as 0 or 1.",
     ),
 ]
 MinMargin = Annotated[

@@ -21,7 +21,9 @@ from autorule.rules import named_rules, ruleset
 TrainingStage = StrEnum("TrainingStage", TRAINING)  # type: ignore[misc]
 AcceptChanges = Annotated[
     bool,
-    typer.Option("--accept-changes", help="Resume GRPO though its rules, judge or reward changed."),
+    typer.Option(
+        "--accept-changes", help="Train though the reward has changed, or its rules are incomplete."
+    ),
 ]
 
 ForGpu = Annotated[

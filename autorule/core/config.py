@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from autorule.core import hardware, migrations, resources
+from autorule.core import hardware, migrations, resources, secrets
 from autorule.core.errors import UsageError
 from autorule.core.files import known_encoding, read_text
 from autorule.core.schema import Schema, nested, overlay, parse_yaml, suggestion
@@ -55,7 +55,7 @@ Temperature = Annotated[float, Field(ge=0)]
 _MAP_FIELDS = [
     "prompt", "system", "chosen", "rejected",
     "response_a", "response_b", "winner", "a_wins", "b_wins", "tie", "score_a", "score_b", "rules",
-    "responses", "ranks", "scores",
+    "responses", "ranks", "scores", "group",
 ]  # fmt: skip
 
 
@@ -67,6 +67,7 @@ class DataConfig(Schema):
     split: str | None = None
     subset: str | None = None
     revision: str | None = None
+    grouping: Literal["opening", "prompt"] = "opening"
     select_share: Annotated[float, Field(ge=0, lt=0.5)] = 0.2
     test_share: Annotated[float, Field(ge=0, lt=0.5)] = 0.1
     max_select: PositiveInt = 1000
@@ -165,7 +166,8 @@ class ServedModelConfig(ModelConfig):
 
     def outcome_settings(self, *free: str) -> dict[str, Any]:
         """What can change the model's answers, besides its identity. Transport cannot."""
-        return self.changed(*ServedModelConfig.model_fields.keys() - {"extra_body"}, *free)
+        transport = ServedModelConfig.model_fields.keys() - {"extra_body"}
+        return secrets.omitted(self.changed(*transport, *free))
 
 
 class TeacherConfig(ServedModelConfig):
@@ -331,6 +333,10 @@ class GrpoConfig(TrainingConfig):
     outage_seconds: Annotated[float, Field(ge=0)] = 600
     monitor: MonitorConfig = MonitorConfig()
 
+    @property
+    def template_kwargs(self) -> dict[str, Any]:
+        return self.trainer.get("chat_template_kwargs") or {}
+
 
 class EvaluatorConfig(ServedModelConfig):
     max_tokens: PositiveInt = 4096
@@ -396,7 +402,9 @@ class Config(Schema):
         return cls.parse(overlay(values, nested(overrides or {})), str(file or "settings"))
 
     def with_values(self, overrides: Mapping[str, Any]) -> "Config":
-        return self.parse(overlay(self.model_dump(), nested(overrides)), "settings")
+        # `rank` and review have a default of their own, for `reward.probabilities` left unset.
+        own = {**self.model_dump(), "reward": self.reward.model_dump(exclude_unset=True)}
+        return self.parse(overlay(own, nested(overrides)), "settings")
 
     def hardware(self) -> hardware.Hardware:
         return hardware.detect(self.device, self.dtype)

@@ -41,8 +41,8 @@ def note_incomplete(reasons: Iterable[object]) -> None:
         found += [each for each in reasons if isinstance(each, str) and each.endswith(TEMPORARY)]
 
 
-def is_incomplete() -> bool:
-    return bool(_unanswered.get())
+def count_incomplete() -> int:
+    return len(_unanswered.get() or ())
 
 
 @contextmanager

@@ -36,6 +36,10 @@ def digest(value: Any) -> str:
     return hashlib.sha256(_CANONICAL.encode(value).encode()).hexdigest()[:16]
 
 
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "autorule"
+
+
 def safe_name(name: str) -> str:
     """A name that can only ever be one folder, whoever wrote it."""
     return re.sub(r"[^\w.-]+", "-", name).strip(".-")[:100] or "unnamed"

@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -38,6 +39,9 @@ logger = logging.getLogger("autorule")
 logger.addFilter(_admit)
 
 
+warn_once = cache(logger.warning)
+
+
 def progress_bar(label: str, total: int | None, items: Any = None, initial: int = 0) -> Any:
     hidden = total == 0 or not is_main_process() or None  # None shows it on a terminal alone.
     return tqdm(items, label, total, disable=hidden, initial=initial, miniters=0, smoothing=0)
@@ -55,8 +59,5 @@ def check_failures(
         return
     summary = f"{failed} of {total} {what}. Most often: {reasons.most_common(1)[0][0]}."
     if failed > limit * total:
-        raise AutoRuleError(
-            f"{summary}\nThe work is incomplete. {fix}, and run the command again. "
-            "Finished calls are saved."
-        )
+        raise AutoRuleError(f"{summary}\nThe work is incomplete. {fix}, and run the command again.")
     logger.warning(summary)

@@ -3,9 +3,13 @@
 No other module knows that older forms exist. `CHANGELOG.md` has the upgrade steps.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict
+from os.path import isabs
+from pathlib import Path
 from typing import Any
 
+from autorule.core import secrets, stats
 from autorule.core.errors import UsageError
 from autorule.core.files import check_format
 
@@ -50,9 +54,15 @@ def settings(values: Values) -> Values:
     return {**values, "retired": retired}
 
 
+def run_config(values: Values) -> Values:
+    """A run writes every key. One with no `grouping` was split by its exact prompts."""
+    data = values.get("data")
+    return {**values, "data": {"grouping": "prompt", **data}} if isinstance(data, dict) else values
+
+
 def stage_record(record: Values) -> Values:
     """Retired keys leave the fingerprint, so that a finished stage stays finished."""
-    own = settings(record.get("settings", {}))
+    own = settings(secrets.omitted(record.get("settings", {})))
     return checkpoint({**record, "retired": own.pop("retired"), "settings": own})
 
 
@@ -71,6 +81,40 @@ def audit_metrics(metrics: Values) -> Values:
     """At first every rule was a reward, and had no condition."""
     rules = [{"kind": "reward", "label": rule["text"], **rule} for rule in metrics["rules"]]
     return {**metrics, "rules": rules}
+
+
+def temporary_cache(folder: Path) -> Path:
+    """Where verdicts were kept, before the user's cache folder."""
+    return folder / "verdicts-v1.sqlite"
+
+
+def owns_verdicts_by_name(url: str, model: str, own_checks: int, all_checks: int) -> bool:
+    """Served verdicts were once kept under the model's name alone. Are they this server's?
+
+    Start-up checks were kept under the URL too, so they show who has used the cache. A name at a
+    hosted provider means one model. A path may have lost the folder that told it from another.
+    """
+    is_hosted = url.startswith("https://")
+    return own_checks > 0 and (is_hosted or own_checks == all_checks) and not isabs(model)
+
+
+def eval_metrics(metrics: Values, replies: Sequence[Values]) -> Values:
+    """With `reward.probabilities`, pass rates were once stored as mean probabilities."""
+    policies = {}
+    for name, figures in metrics["policies"].items():
+        policies[name] = dict(figures)
+        if "pass_rates" in figures and "mean_pass_rate" not in figures:
+            rows = [row["verdicts"] for row in replies if row["policy"] == name]
+            policies[name]["pass_rates"] = [
+                {**rule, "rate": _share([each.get(rule["id"]) for each in rows])}
+                for rule in figures["pass_rates"]
+            ]
+    return {**metrics, "policies": policies}
+
+
+def _share(verdicts: list[int | None]) -> Values | None:
+    known = [each for each in verdicts if each is not None]
+    return asdict(stats.share(known)) if known else None
 
 
 def prompt_set(name: str, begun_with: Collection[str], papers_hash: str) -> str:

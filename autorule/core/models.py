@@ -4,8 +4,9 @@ import gc
 import hashlib
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -21,6 +22,10 @@ _SAMPLED_BLOCKS, _BLOCK_BYTES = 256, 65536
 
 GIB = 2**30
 BYTES = {"bfloat16": 2, "float32": 4}
+
+
+class UnfitAdapterError(AutoRuleError):
+    """Its weights belong to another model."""
 
 
 @dataclass(frozen=True)
@@ -90,9 +95,15 @@ class Pretrained:
         return tokenizer
 
     def causal_model(self, dtype: str) -> Any:
+        """In the class that TRL and vLLM load, unless an adapter was trained on its text part."""
         from transformers import AutoModelForCausalLM
 
-        return self._merged(self.base._from_pretrained(AutoModelForCausalLM, dtype=dtype))
+        loader = language_model_class(self.config())
+        if self.adapter and loader is not AutoModelForCausalLM:
+            with suppress(UnfitAdapterError):
+                return self._merged(self.base._from_pretrained(loader, dtype=dtype))
+            loader = AutoModelForCausalLM
+        return self._merged(self.base._from_pretrained(loader, dtype=dtype))
 
     def classifier(self, dtype: str, **options: Any) -> Any:
         from transformers import AutoModelForSequenceClassification
@@ -111,12 +122,7 @@ class Pretrained:
         return self._from_pretrained(AutoModel, dtype="float32")
 
     def _merged(self, base: Any) -> Any:
-        if not self.adapter:
-            return base
-
-        from peft import PeftModel
-
-        return PeftModel.from_pretrained(base, self.location, torch_device="cpu").merge_and_unload()
+        return merge_adapter(base, self.location) if self.adapter else base
 
     def _from_pretrained(self, loader: Any, **options: Any) -> Any:
         if not Path(self.location).is_dir():
@@ -128,6 +134,44 @@ class Pretrained:
                 f"Could not load the model {self.name}: {first_line(error)}\n"
                 "It must be a transformers model, with its config, weights and tokenizer."
             ) from None
+
+
+def language_model_class(config: Any) -> Any:
+    """A multimodal checkpoint's text part has other names for its weights than the whole has."""
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    is_whole = any(name.endswith("ForConditionalGeneration") for name in config.architectures or ())
+    is_multimodal = is_whole and config.get_text_config() is not config
+    return AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+
+
+def merge_adapter(base: Any, adapter: str | Path) -> Any:
+    """peft only warns of weights that fit nothing, and would give back the untrained model."""
+    import peft
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            model = peft.PeftModel.from_pretrained(base, adapter, torch_device="cpu")
+        saved = peft.load_peft_weights(str(adapter), device="cpu")
+        wanted = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+        unfit = sorted(name for name in saved.keys() ^ wanted.keys() if "lora_" in name)
+    except (ValueError, RuntimeError, KeyError) as error:
+        unfit = [first_line(error)]
+    if unfit:
+        raise UnfitAdapterError(
+            f"The adapter in {adapter} does not fit {type(base).__name__} ({unfit[0]}). "
+            "Use it with the model that it was trained on."
+        )
+    return model.merge_and_unload()
+
+
+def is_same_model(first: str | None, second: str) -> bool:
+    """By their identities. A served model has no revision, so its name must do."""
+    if not first:
+        return False
+    if "@" in first and "@" in second:
+        return first == second
+    return first.partition("@")[0] == second.partition("@")[0]
 
 
 def is_classifier(config: Any) -> bool:
@@ -262,10 +306,10 @@ class Shape:
     def of(cls, source: Pretrained, as_classifier: bool = False, lora: Any = None) -> Self:
         """Built on torch's meta device, where a tensor has a size and no memory."""
         import torch
-        from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+        from transformers import AutoModelForSequenceClassification
 
         config = source.config()
-        kind = AutoModelForCausalLM
+        kind = language_model_class(config)
         if as_classifier or is_classifier(config):
             kind = AutoModelForSequenceClassification
         with outside_sharding(), torch.device("meta"):

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 from jinja2.sandbox import SandboxedEnvironment
 
-from autorule.core.chat import Message
+from autorule.core.conversation import Message
 from autorule.core.errors import UsageError
 from autorule.core.files import digest, read_text
 

@@ -64,7 +64,7 @@ def inspect(splits: Splits, settings: SelectConfig) -> Inspection:
     if splits.has_pairs:
         lengths |= {"chosen": chosen, "rejected": rejected}
         report["longer_wins"] = stats.share(stats.wins(chosen - rejected).tolist())
-        report["sample"] |= {"chosen": sample.pairs[0].chosen, "rejected": sample.pairs[0].rejected}
+        report["sample"] |= sample.pairs[0].columns
     points = {"median": 50, "p95": 95, "longest": 100}
     report["characters"] = {
         name: {point: int(np.percentile(values, q)) for point, q in points.items()}
@@ -120,7 +120,7 @@ def _effective_size(split: Split) -> float:
     """As many independent pairs, by Kish's design effect."""
     if not split:
         return 0
-    pairs_a_prompt = len(split) / len({entry.position for entry in split.entries})
+    pairs_a_prompt = len(split) / len({entry.group for entry in split.entries})
     return len(split) / (1 + (pairs_a_prompt - 1) * _CORRELATION)
 
 

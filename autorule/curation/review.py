@@ -22,6 +22,7 @@ from autorule.data import PreferencePair, Splits, columns
 from autorule.data.columns import Row
 from autorule.data.pairs import both_sides
 from autorule.reward import RuleReward
+from autorule.reward.reward import Shortfall
 from autorule.rules import RuleSet
 
 Outcome = Literal["agree", "disagree", "tied", "unscored"]
@@ -65,7 +66,7 @@ class Review:
         rules_alone = {"reward_model": RewardModelConfig(), "reward": plain, "grpo": GrpoConfig()}
         self._config = config.model_copy(update={**rules_alone, "out": None})
         self._splits, self._min_margin = splits, min_margin
-        self._rules = rules
+        self._rules, self._shortfall = rules, Shortfall()
         for name in by:
             if all(_cell(raw, name) is columns.ABSENT for raw, _ in self._rows()):
                 known = ", ".join(splits.unused.names) or "none"
@@ -93,6 +94,8 @@ class Review:
             for _, place in sorted(places):
                 spool.seek(place)
                 yield json.loads(spool.readline())
+        shortfall = self._shortfall
+        shortfall.check(shortfall.had_outage or bool(keep and shortfall.unscored))
 
     def _rows(self) -> Iterator[tuple[Row, Any]]:
         rows = (each for scan in self._splits.scans for each in scan.as_written())
@@ -102,7 +105,7 @@ class Review:
         reward, (rows, ahead) = RuleReward(self._config, self._rules), tee(self._rows())
         groups = ([] if isinstance(pair, str) else both_sides([pair]) for _, pair in ahead)
         for (scores, place), (raw, pair) in zip(
-            reward.evaluate_groups(groups, "review"), rows, strict=True
+            reward.evaluate_groups(groups, "review", self._shortfall), rows, strict=True
         ):
             if isinstance(pair, str):
                 yield raw, pair, {"margin": None, "deciding_rules": [], "unscored": pair}

@@ -5,14 +5,11 @@ replies, and make pairs of the best and the worst.
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
-from operator import eq
 
 import numpy as np
 
-from autorule.core.chat import Response
 from autorule.core.config import Config, JudgeConfig
-from autorule.core.errors import AutoRuleError
+from autorule.core.conversation import Message, Response, stored
 from autorule.core.files import digest
 from autorule.core.hardware import Detect
 from autorule.core.logs import logger
@@ -27,12 +24,13 @@ from autorule.judge.verdicts import Verdicts, warn_of_constant_rules
 from autorule.llm import Endpoint, Sampling, load_model
 from autorule.llm.generation import generate_with_progress
 from autorule.reward import RuleReward
+from autorule.reward.reward import Shortfall
 
 _REASON_TOKENS = 96
 
 _CHUNK_ROWS = 64
 # Some rows lack these, and a user's column must have one name in every row.
-_ADDED = ("vetoed_by", "not_applicable", "missing", "notes")
+_ADDED = ("vetoed_by", "not_applicable", "missing", "notes", "truncated")
 
 
 class Explainer:
@@ -45,7 +43,8 @@ class Explainer:
         self._sampling = Sampling(_REASON_TOKENS + thinking, thinking=bool(thinking))
         self._question, self._prompt = Question(settings), Template("judge/explain")
         self._cache = VerdictCache.of(settings)
-        self._fingerprint = [origin.identity, settings.outcome_settings()]
+        server = [settings.url, settings.model] if settings.url else []
+        self._fingerprint = [origin.identity, settings.outcome_settings(), *server]
         self.failures: Counter[str] = Counter()
 
     def reasons(
@@ -54,7 +53,7 @@ class Explainer:
         """By rule id, for the verdicts that the model gave. None where it gave no reason."""
         asked, conversations = [], []
         for row, response in enumerate(responses):
-            conversation, reply = self._question.roughly_fitted(*Question.material(response))
+            conversation, reply = self._question.roughly_fitted(response)
             parts = filter(None, (verdicts.row(row), verdicts.checklists[row]))
             for rule, is_met in (p for v in parts for p in zip(v.rules, v.passed[0], strict=True)):
                 if reply.strip() and rule.check is None and not np.isnan(is_met):
@@ -91,36 +90,27 @@ def score(
     probabilities: bool,
     explain: bool,
 ) -> Iterator[Row]:
-    failures: Counter[str] = Counter()
-    scored = shortened = 0
-    passed = []
+    shortfall, passed = Shortfall(), []
     can_explain = explain and reward.judge.is_generative
     explainer = Explainer(config.judge, config.hardware) if can_explain else None
     if explain and not explainer:
         logger.warning("only a chat judge gives reasons. Name one with --judge or --judge-url.")
     for start in range(0, len(replies), _CHUNK_ROWS):
         responses, own_columns = zip(*replies[start : start + _CHUNK_ROWS], strict=True)
-        scores = reward.evaluate(responses)
+        scores = shortfall.noted(reward.evaluate(responses))
         passed.append(scores.verdicts.passed)
-        failures += scores.verdicts.failures
-        shortened += sum(scores.verdicts.shortened)
         rows = scores.rows(probabilities)
         if explainer:
             reasons = explainer.reasons(reward.as_scored(responses), scores.verdicts)
             rows = [row | {"reasons": each} for row, each in zip(rows, reasons, strict=True)]
         for row, own in zip(rows, own_columns, strict=True):
-            scored += row["score"] is not None
             yield beside(own, row, _ADDED)
 
-    if shortened:
-        logger.warning(f"{shortened} conversations were shortened in the middle to fit the judge.")
-    for reason, count in failures.most_common(3):
-        logger.warning(f"{count} verdicts are missing: {reason}")
     for reason, count in explainer.failures.most_common(1) if explainer else ():
         logger.warning(f"{count} reasons are missing: {reason}")
     warn_of_constant_rules(reward.rules.rules, np.vstack(passed))
-    if not scored:
-        raise AutoRuleError("No row could be scored. Fix the judge's failure above, and try again.")
+    shortfall.check(has_gaps=False)  # Each row is there, and says what it lacks.
+    scored = len(replies) - shortfall.unscored
     theirs = " and their own" if any(each.response.checklist for each in replies) else ""
     logger.info(
         f"Scored {scored} of {len(replies)} rows on {len(reward.rules.rules)} rules{theirs}."
@@ -152,9 +142,10 @@ class Ranked:
         return beside(self.candidates.own, pair, TRL_COLUMNS)
 
 
-def rank(reward: RuleReward, rows: Sequence[Candidates]) -> Iterator[Ranked]:
+def rank(reward: RuleReward, rows: Sequence[Candidates], as_pairs: bool) -> Iterator[Ranked]:
     """By the rules' score, or by the whole reward where that has more to it."""
-    groups = reward.evaluate_groups([[*row.responses.values()] for row in rows], "rank")
+    shortfall, has_lost_a_pair = Shortfall(), False
+    groups = reward.evaluate_groups([[*row.responses.values()] for row in rows], "rank", shortfall)
     for (scores, place), row in zip(groups, rows, strict=True):
         values = (scores.reward if scores.shows_reward else scores.rule_mean)[place]
         known = {
@@ -162,20 +153,23 @@ def rank(reward: RuleReward, rows: Sequence[Candidates]) -> Iterator[Ranked]:
             for at, v in zip(row.responses, values, strict=True)
             if not np.isnan(v)
         }
+        has_lost_a_pair |= len(known) < len(row.responses) and len({*known.values()}) < 2
         yield Ranked(row, [known.get(at) for at in range(row.places)])
+    shortfall.check(shortfall.had_outage or (as_pairs and has_lost_a_pair))
 
 
 def _as_columns(chosen: Response, rejected: Response, as_text: bool) -> Row:
     if as_text:
         return {
             "prompt": chosen.prompt[0]["content"],
-            "chosen": chosen.text,
-            "rejected": rejected.text,
+            "chosen": chosen.written,
+            "rejected": rejected.written,
         }
-    # A reply may have turns of its own before its last, such as a tool's.
-    shared = sum(takewhile(bool, map(eq, chosen.prompt, rejected.prompt)))
-    return {
-        "prompt": chosen.prompt[:shared],
-        "chosen": chosen.messages[shared:],
-        "rejected": rejected.messages[shared:],
-    }
+    return {"prompt": chosen.prompt, "chosen": _as_stored(chosen), "rejected": _as_stored(rejected)}
+
+
+def _as_stored(response: Response) -> list[Message]:
+    turns = (
+        t._replace(written=response.written) if t is response.answer else t for t in response.turns
+    )
+    return list(stored(turns))

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
-from autorule.core.chat import Message
+from autorule.core.conversation import Turn
 from autorule.core.errors import UsageError
 from autorule.core.files import digest
 from autorule.core.readers.cells import decoded, leads, number
@@ -26,6 +26,7 @@ from autorule.data.pairs import (
     to_messages,
     to_prompt,
 )
+from autorule.data.prompts import ADDED_TO_A_PROMPT, PROMPTS, exchange, prompt_in, with_system
 from autorule.data.winners import AmbiguousError, WinnerColumn, by_margin, by_scores, two_readings
 from autorule.rules.checklists import Checklist, joined, to_checklist
 
@@ -37,7 +38,6 @@ UNPAIRED_ADVICE = (
     "rules, pair a good reply with a bad one to the same prompt."
 )
 
-_PROMPTS = ("prompt", "instruction", "question", "input", "query", "conversations", "context")
 _WINNERS = (
     "winner", "label", "preference", "preferred", "preferred_text", "preferred_response", "choice",
     "better", "best", "better_response", "better_response_id", "vote", "chosen", "selected",
@@ -55,10 +55,14 @@ _WON_AND_LOST = (
 _REPLY = "(?:response|output|text|answer|completion|reply|option|summary|candidate|conversation)"
 _FIRST_SIDE = re.compile(rf"((?:{_REPLY}_?|model_)?)(a|0|1|left)((?:_{_REPLY})?)")
 _OTHER_SIDE = {"a": "b", "0": "1", "1": "2", "left": "right"}
-_LABEL_FIELDS = ("a_wins", "b_wins", "tie")
+_NOT_RENAMED = ("a_wins", "b_wins", "tie", "rules", "group")
 
-_ADDED_TO_A_PROMPT = ("input", "context")
 _STRENGTHS = ("overall_preference", "preference_strength")
+_RATINGS = (
+    ("chosen_score", "rejected_score"),
+    ("chosen_rating", "rejected_rating"),
+    ("rating_chosen", "rating_rejected"),
+)
 _PICKS = ("pairwise", "choices")
 _GOOD_OR_BAD = {"label", "kto_tag", "is_good", "thumbs_up"}
 _HELPSTEER_TURN = re.compile(r"\s*<extra_id_1>(?:Assistant|User)\n")
@@ -68,8 +72,9 @@ class RowReader:
     """Reads the rows of one source. `mapping` is the user's `--map`."""
 
     def __init__(self, mapping: Mapping[str, str]) -> None:
-        self._paths = {k: v for k, v in mapping.items() if k not in (*_LABEL_FIELDS, "rules")}
+        self._paths = {k: v for k, v in mapping.items() if k not in _NOT_RENAMED}
         self._winners = WinnerColumn(mapping)
+        self._group_path, self._has_groups = mapping.get("group"), False
         self.layouts: Counter[str] = Counter()
         self.unused = columns.Unused()
         self._checklist_path, self._has_checklists = mapping.get("rules"), False
@@ -85,29 +90,47 @@ class RowReader:
             raise self._no_layout(raw, where)
         name, convert = found
         self.layouts[name] += 1
-        system = row.get("system", row.get("system_prompt"))
-        example = _with_system(convert(row, where), system, where)
+        if winners.is_marked_tied(row):
+            raise Dropped("tied")
+        example = convert(row, where)
+        if (prompt := with_system(prompt_of(example), row, where)) is not prompt_of(example):
+            is_pair = isinstance(example, PreferencePair)
+            example = replace(example, prompt=prompt) if is_pair else prompt  # type: ignore[type-var]
         if self._checklist_path:
             self._note_checklist(example, columns.look_up(row, self._checklist_path), where)
         if is_watched:
             self.unused.note(raw, watched.read | self._mapped_columns, _texts(example))
         return example
 
+    def group(self, raw: Row) -> str | None:
+        """The row's cell in the column that `--map group` names."""
+        if not self._group_path:
+            return None
+        cell = columns.look_up(columns.by_plain_names(raw), self._group_path)
+        self._has_groups |= cell is not columns.ABSENT
+        if cell is columns.ABSENT or cell is None:
+            return None
+        return (
+            str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
+            or None
+        )
+
     def rank_header(self, names: Sequence[str]) -> int:
         row = self._renamed(dict.fromkeys(names))
         if not (found := self._layout(row)):
             return 0
-        return 1 if found[1] is _bare_prompt else 2 + any(name in row for name in _PROMPTS)
+        return 1 if found[1] is _bare_prompt else 2 + any(name in row for name in PROMPTS)
 
     def settle(self) -> bool:
         """After the last row. True if the rows must be read again."""
-        if self._checklist_path and not self._has_checklists:
-            raise UsageError(f"--map names {self._checklist_path}, which no row has. Check it.")
+        named = (self._checklist_path, self._has_checklists), (self._group_path, self._has_groups)
+        for path in (path for path, is_found in named if path and not is_found):
+            raise UsageError(f"--map names {path}, which no row has. Check it.")
         return self._winners.settle()
 
     @property
     def _mapped_columns(self) -> set[str]:
-        paths = filter(None, (*self._paths.values(), self._checklist_path))
+        paths = filter(None, (*self._paths.values(), self._checklist_path, self._group_path))
         return {columns.column(n) for path in paths for n in (path, *columns.steps(path)[:1])}
 
     def _no_layout(self, raw: Row, where: str) -> UsageError:
@@ -142,7 +165,7 @@ class RowReader:
         if any(value is columns.ABSENT for value in mapped.values()):
             return {}
         if "prompt" in mapped:  # It is the whole prompt.
-            row = {name: cell for name, cell in row.items() if name not in _ADDED_TO_A_PROMPT}
+            row = {name: cell for name, cell in row.items() if name not in ADDED_TO_A_PROMPT}
         return row | {field: decoded(value) for field, value in mapped.items()}
 
     def _layout(self, row: Row) -> tuple[str, Callable[[Row, str], Example]] | None:
@@ -170,7 +193,7 @@ class RowReader:
                 if sides[0].endswith("1"):
                     return "HelpSteer2", partial(_helpsteer, sides)
                 return "side by side", partial(self._sheet, sides)
-        elif has & {*_PROMPTS, "messages"} and (replies := winners.ranked_column(row)):
+        elif has & {*PROMPTS, "messages"} and (replies := winners.ranked_column(row)):
             return "ranked replies", partial(_ranked, replies)
         elif has & {"prompt", "instruction", "turns"} and not has & {"chosen", "rejected"}:
             return UNPAIRED if _is_unpaired(row) else PROMPTS_ONLY, _bare_prompt
@@ -196,7 +219,7 @@ class RowReader:
         else:
             a, b = (row[name] for name in _score_columns(row, sides))
             first_won = by_scores(a, b, where)
-        return _ordered(_prompt(row, where), row[sides[0]], row[sides[1]], first_won, where)
+        return _ordered(prompt_in(row, where), row[sides[0]], row[sides[1]], first_won, where)
 
 
 @lru_cache(maxsize=64)
@@ -230,37 +253,7 @@ def _chosen_layout(row: Row) -> str:
     if is_transcript(row["chosen"]):
         return "hh-rlhf transcripts"
     form = "conversational" if isinstance(row["chosen"], list) else "standard"
-    return f"TRL, {form}" + ("" if row.keys() & set(_PROMPTS) else ", implicit prompt")
-
-
-def _prompt(row: Row, where: str) -> Any:
-    """None where there is no prompt column."""
-    name = next((name for name in (*_PROMPTS, "messages") if row.get(name) is not None), None)
-    if name is None:
-        return "" if row.keys() & set(_PROMPTS) else None
-    prompt = row[name]
-    for extra in (row.get(each) for each in _ADDED_TO_A_PROMPT if each != name):
-        # Some sets keep a whole prompt beside its parts.
-        if isinstance(prompt, str) and isinstance(extra, str) and extra.strip():
-            is_inside = name == "prompt" and extra.strip() in prompt
-            prompt = prompt if is_inside else f"{prompt}\n{extra}"
-    if not isinstance(history := row.get("history"), list) or not history:
-        return prompt
-    if all(isinstance(turn, list) and len(turn) == 2 for turn in history):
-        history = [message for turn in history for message in _exchange(*turn)]
-    return history + list(to_prompt(prompt, where))
-
-
-def _exchange(question: Any, reply: Any) -> list[dict[str, Any]]:
-    return [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
-
-
-def _with_system(example: Example, system: Any, where: str) -> Example:
-    prompt = example.prompt if isinstance(example, PreferencePair) else example
-    if not isinstance(system, str) or not system.strip() or prompt[0]["role"] == "system":
-        return example
-    prompt = to_messages(system, "system", where) + prompt
-    return replace(example, prompt=prompt) if isinstance(example, PreferencePair) else prompt
+    return f"TRL, {form}" + ("" if row.keys() & set(PROMPTS) else ", implicit prompt")
 
 
 def _ordered(prompt: Any, a: Any, b: Any, first_won: bool, where: str) -> PreferencePair:
@@ -271,17 +264,17 @@ def _won_and_lost(won: str, lost: str, row: Row, where: str) -> PreferencePair:
     scores = row.get("score_chosen"), row.get("score_rejected")
     if None not in scores and leads(*scores) and not by_scores(*scores, where):
         raise Dropped("with a lower score for the chosen reply")
-    return make_pair(_prompt(row, where), row[won], row[lost], where)
+    if any(leads(*map(row.get, names)) == {0} for names in _RATINGS if names[0] in row):
+        raise Dropped("tied")
+    return make_pair(prompt_in(row, where), row[won], row[lost], where)
 
 
 def _helpsteer(sides: tuple[str, str], row: Row, where: str) -> PreferencePair:
     """A negative strength is for the first response."""
     first_won = not by_margin(number(next(row[name] for name in _STRENGTHS if name in row)))
-    prompt = row["context"] if "context" in row else _prompt(row, where)
+    prompt = row["context"] if "context" in row else prompt_in(row, where)
     if isinstance(prompt, str) and len(turns := _HELPSTEER_TURN.split(prompt)) > 1:
-        prompt = [
-            m for at in range(0, len(turns), 2) for m in _exchange(*[*turns, ""][at : at + 2])
-        ]
+        prompt = [m for at in range(0, len(turns), 2) for m in exchange(*[*turns, ""][at : at + 2])]
         prompt = prompt[: len(turns)]
     return _ordered(prompt, row[sides[0]], row[sides[1]], first_won, where)
 
@@ -293,7 +286,7 @@ def _swift(row: Row, where: str) -> PreferencePair:
 
 
 def _ranked(name: str, row: Row, where: str) -> PreferencePair:
-    return make_pair(_prompt(row, where), *winners.best_and_worst(row, name, where), where)
+    return make_pair(prompt_in(row, where), *winners.best_and_worst(row, name, where), where)
 
 
 def _label_studio(row: Row) -> Row:
@@ -331,7 +324,7 @@ def _alpaca_eval(row: Row, where: str) -> PreferencePair:
     if preference is not None and not 1 <= preference <= 2:
         raise two_readings(where, "preference", row["preference"])
     first_won = by_margin(None if preference is None else 1.5 - preference)
-    return _ordered(_prompt(row, where), row["output_1"], row["output_2"], first_won, where)
+    return _ordered(prompt_in(row, where), row["output_1"], row["output_2"], first_won, where)
 
 
 def _arena_sheet(row: Row, where: str) -> PreferencePair:
@@ -346,23 +339,23 @@ def _arena_sheet(row: Row, where: str) -> PreferencePair:
 
     def conversation(name: str) -> list[dict[str, Any]]:
         exchanges = zip(turns(row["prompt"]), turns(row[name]), strict=False)
-        return [message for exchange in exchanges for message in _exchange(*exchange)]
+        return [message for each in exchanges for message in exchange(*each)]
 
     a, b = number(row["winner_model_a"]), number(row["winner_model_b"])
     first_won = by_margin(None if a is None or b is None else a - b)
     return _ordered(None, conversation("response_a"), conversation("response_b"), first_won, where)
 
 
-def _until_turn(messages: Sequence[Message], turn: Any) -> list[Message]:
+def _until_turn(messages: Sequence[Turn], turn: Any) -> list[Turn]:
     """MT-Bench stores both turns even where the vote was on the first."""
-    replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+    replies = [at for at, message in enumerate(messages) if message.is_policy]
     voted = replies[: int(number(turn) or len(replies))]
     return list(messages[: voted[-1] + 1] if voted else messages)
 
 
 def _bare_prompt(row: Row, where: str) -> Example:
     turns = row.get("turns")
-    text = turns[0] if isinstance(turns, list) and turns else _prompt(row, where)
+    text = turns[0] if isinstance(turns, list) and turns else prompt_in(row, where)
     prompt = to_prompt((pairing.is_templated(text) and pairing.conversation(text)) or text, where)
     if not any(message["content"].strip() for message in prompt):
         raise Dropped("with an empty prompt")

@@ -5,12 +5,12 @@ import re
 from typing import Any
 
 from autorule.core import words
-from autorule.core.chat import Message
+from autorule.core.conversation import Message, stored
 from autorule.core.errors import UsageError
 from autorule.data.pairs import (
     Dropped,
-    Messages,
     PreferencePair,
+    Turns,
     is_transcript,
     split_transcript,
     to_continuation,
@@ -56,7 +56,7 @@ def make_pair(prompt: Any, chosen: Any, rejected: Any, where: str) -> Preference
     winner = to_continuation(chosen, f"{where}, chosen")
     loser = to_continuation(rejected, f"{where}, rejected")
     # UltraFeedback has a prompt column, and repeats the prompt inside both sides.
-    if prompt is None or winner[0]["role"] in ("system", "user"):
+    if prompt is None or winner[0].role in ("system", "user"):
         return _checked(_split_conversations(winner, loser, where))
     return _checked(PreferencePair(to_prompt(prompt, where), winner, loser))
 
@@ -84,16 +84,20 @@ def _repeat_the_prompt(prompt: Any, chosen: Any, rejected: Any) -> bool:
     return start.endswith(("?", ":", "\uff1f")) or words.count(start) >= _FEWEST_REPEATED_WORDS
 
 
-def _split_conversations(winner: Messages, loser: Messages, where: str) -> PreferencePair:
-    limit = min(len(winner), len(loser)) - 1
-    shared = next((turn for turn in range(limit) if winner[turn] != loser[turn]), limit)
-    while shared and winner[shared - 1]["role"] == "assistant":
+def _split_conversations(winner: Turns, loser: Turns, where: str) -> PreferencePair:
+    limit = min(map(_last_reply, (winner, loser)))
+    shared = next((at for at in range(limit) if winner[at].stored != loser[at].stored), limit)
+    while shared and winner[shared - 1].is_policy:
         shared -= 1
-    if not any(message["role"] == "user" for message in winner[:shared]):
+    if not any(turn.role == "user" for turn in winner[:shared]):
         if min(len(winner), len(loser)) > 1:
             raise Dropped("whose two sides answer different prompts")
         raise _no_prompt(where)
-    return PreferencePair(winner[:shared], winner[shared:], loser[shared:])
+    return PreferencePair(stored(winner[:shared]), winner[shared:], loser[shared:])
+
+
+def _last_reply(turns: Turns) -> int:
+    return max((at for at, turn in enumerate(turns) if turn.is_policy), default=0)
 
 
 def _split_texts(chosen: str, rejected: str, where: str) -> tuple[str, str, str]:
@@ -116,14 +120,12 @@ def _no_prompt(where: str) -> UsageError:
 
 
 def _checked(pair: PreferencePair) -> PreferencePair:
-    def stripped(side: Messages) -> list[str]:
-        return [message["content"].strip() for message in side]
-
-    if not (stripped(pair.chosen)[-1] and stripped(pair.rejected)[-1]):
+    chosen, rejected = ([t.written.strip() for t in side] for side in (pair.chosen, pair.rejected))
+    if not (chosen[_last_reply(pair.chosen)] and rejected[_last_reply(pair.rejected)]):
         raise Dropped("with an empty reply")
-    if stripped(pair.chosen) == stripped(pair.rejected):
+    if chosen == rejected:
         raise Dropped("with identical replies")
-    if not any(stripped(pair.prompt)):
+    if not any(message["content"].strip() for message in pair.prompt):
         raise Dropped("with an empty prompt")
     return pair
 

@@ -1,23 +1,25 @@
-"""Preference pairs, and their chat messages from the many ways that files write them."""
+"""Preference pairs, prompts and responses, from the cells that hold them."""
 
-import json
 import re
-import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from autorule.core.chat import ROLES, Message, Response, join_thinking
+import numpy as np
+
+from autorule.core.conversation import Message, Messages, Response, Turn, stored
 from autorule.core.errors import UsageError
 from autorule.core.files import digest
-from autorule.core.readers.cells import is_nan
+from autorule.core.messages import ROLES, NotTextError, to_turns
+from autorule.core.stats import prompt_numbers
 from autorule.rules import Rule
 from autorule.rules.checklists import to_checklist
 
-Prompt = tuple[Message, ...]
+Prompt = Messages
+Turns = tuple[Turn, ...]
 
-Messages = tuple[Message, ...]
 
 _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 
@@ -31,31 +33,36 @@ class PreferencePair:
     """Two continuations of one prompt. Each ends with a reply, and may hold earlier turns."""
 
     prompt: Prompt
-    chosen: tuple[Message, ...]
-    rejected: tuple[Message, ...]
+    chosen: Turns
+    rejected: Turns
     checklist: tuple[Rule, ...] = field(default=(), compare=False)
+    group: float | None = field(default=None, compare=False)  # See `data.groups`.
 
     @cached_property
     def id(self) -> str:
-        return digest([self.prompt, self.chosen, self.rejected])[:12]
+        return digest([self.prompt, stored(self.chosen), stored(self.rejected)])[:12]
 
     @property
     def chosen_response(self) -> Response:
-        return Response(self.prompt + self.chosen[:-1], self.chosen[-1]["content"], self.checklist)
+        return Response.of(self.prompt, self.chosen, self.checklist)
 
     @property
     def rejected_response(self) -> Response:
-        return Response(
-            self.prompt + self.rejected[:-1], self.rejected[-1]["content"], self.checklist
-        )
+        return Response.of(self.prompt, self.rejected, self.checklist)
 
     @property
     def texts(self) -> list[str]:
-        return [message["content"] for message in self.prompt + self.chosen + self.rejected]
+        return [m["content"] for m in self.prompt] + [
+            t.written for t in self.chosen + self.rejected
+        ]
 
     @property
     def columns(self) -> dict[str, tuple[Message, ...]]:
-        return {"prompt": self.prompt, "chosen": self.chosen, "rejected": self.rejected}
+        return {
+            "prompt": self.prompt,
+            "chosen": stored(self.chosen),
+            "rejected": stored(self.rejected),
+        }
 
     def swapped(self) -> "PreferencePair":
         return PreferencePair(self.prompt, self.rejected, self.chosen)
@@ -77,60 +84,46 @@ def id_of(example: Example) -> str:
     return example.id if isinstance(example, PreferencePair) else digest(example)
 
 
-def position(prompt: Prompt, seed: int) -> float:
+def position(prompt: object, seed: int) -> float:
     """A seeded hash of the prompt, read as a number between 0 and 1."""
     return int(digest([seed, prompt]), 16) / 16**16
 
 
-def to_messages(value: Any, role_of_text: str, where: str) -> Messages:
-    """From a list of messages, a single one, or bare text."""
-    if isinstance(value, str) or type(value) in (int, float):
-        value = {"role": role_of_text, "content": "" if is_nan(value) else str(value)}
-    if isinstance(value, dict):
-        value = value.get("messages", [value])
-    if not isinstance(value, list | tuple):
-        raise UsageError(
-            f"{where}: expected text or a list of messages, not {reprlib.repr(value)}."
-        )
-    return tuple(_message(item, where) for item in value)
+def to_messages(value: Any, role_of_text: str, where: str) -> Turns:
+    try:
+        return to_turns(value, role_of_text, where)
+    except NotTextError as reason:
+        raise Dropped(str(reason)) from None
 
 
-def to_prompt(value: Any, where: str) -> Messages:
-    if not (prompt := to_messages(value, "user", f"{where}, prompt")):
+def to_prompt(value: Any, where: str) -> Prompt:
+    if not (prompt := stored(to_messages(value, "user", f"{where}, prompt"))):
         raise UsageError(f"{where}: the prompt has no messages. Add one, or remove the row.")
     return prompt
 
 
-def to_continuation(value: Any, where: str) -> Messages:
-    messages = to_messages(value, "assistant", where)
-    if not messages or messages[-1]["role"] != "assistant":
-        raise UsageError(f"{where}: the last message must be the assistant's. Fix that row.")
-    return messages
+def to_continuation(value: Any, where: str) -> Turns:
+    """It may end with the environment's message."""
+    turns = to_messages(value, "assistant", where)
+    if not any(turn.is_policy or turn.role == "tool" for turn in turns):
+        raise UsageError(f"{where}: it has no message of the assistant's. Fix that row.")
+    return turns
 
 
 def to_response(prompt: Any, response: Any, where: str, rules: Any = None) -> Response:
-    """From a prompt and a reply, each a string or a list of messages, and the row's own rules."""
+    """From a prompt and a rollout, each a string or a list of messages, and the row's own rules."""
+    with judgeable(where):
+        turns = to_continuation(response, f"{where}, response")
+        return Response.of(to_prompt(prompt, where), turns, to_checklist(rules, where))
+
+
+@contextmanager
+def judgeable(where: str) -> Iterator[None]:
+    """A pair can be dropped, but every reply is owed its row."""
     try:
-        turns = to_messages(_with_thinking_inline(response), "assistant", f"{where}, response")
-        if turns and turns[-1]["role"] == "tool":  # It ended before it gave an answer.
-            turns += ({"role": "assistant", "content": ""},)
-        *earlier, reply = to_continuation(turns, f"{where}, response")
-        conversation = to_prompt(prompt, where) + tuple(earlier)
-        return Response(conversation, reply["content"], to_checklist(rules, where))
+        yield
     except Dropped as reason:
         raise UsageError(f"{where}: cannot judge a row {reason}. Remove it.") from None
-
-
-def _with_thinking_inline(response: Any) -> Any:
-    """TRL and chat servers move a reply's thinking to a key of its own."""
-    *earlier, last = response if isinstance(response, list | tuple) and response else [response]
-    if not isinstance(last, dict):
-        return response
-    thinking = last.get("reasoning_content") or last.get("reasoning") or last.get("thinking")
-    answer = _text(last.get("content") or "")
-    if not isinstance(thinking, str) or answer is None:
-        return response
-    return [*earlier, {**last, "content": join_thinking(thinking, answer)}]
 
 
 def is_transcript(value: Any) -> bool:
@@ -154,32 +147,6 @@ def split_transcript(text: str) -> list[Message]:
     ]
 
 
-def _message(item: Any, where: str) -> Message:
-    fields = item if isinstance(item, dict) else {}
-    speaker = fields.get("role") or fields.get("from")
-    role = ROLES.get(speaker.lower()) if isinstance(speaker, str) else None
-    content = fields.get("content", fields.get("value", False))
-    content = "" if content is None or is_nan(content) else _text(content)
-    if calls := fields.get("tool_calls"):
-        content = f"{content or ''}\n{json.dumps(calls, ensure_ascii=False, default=str)}".strip()
-    if role is None or content is None:
-        raise UsageError(
-            f"{where}: a message needs a `role` (system, user, assistant, tool) and text as its "
-            f"`content`, not {reprlib.repr(item)}."
-        )
-    # JSON can hold half of a surrogate pair, which tokenizers refuse.
-    return {"role": role, "content": content.encode(errors="replace").decode()}
-
-
-def _text(content: Any) -> str | None:
-    if not isinstance(content, list):
-        return content if isinstance(content, str) else None
-    texts = []
-    for part in content:
-        fields = part if isinstance(part, dict) else {"text": part}
-        if any(kind in str(fields.get("type")) for kind in ("image", "audio", "video", "file")):
-            raise Dropped("with an image or another part that is not text")
-        if not isinstance(text := fields.get("text", fields.get("value")), str):
-            return None
-        texts.append(text)
-    return "\n".join(texts)
+def group_numbers(pairs: Iterable[PreferencePair]) -> np.ndarray:
+    """Equal for pairs that are not independent."""
+    return prompt_numbers([pair.prompt if pair.group is None else pair.group for pair in pairs])

@@ -2,21 +2,24 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from autorule.core import resources
-from autorule.core.chat import Response
+from autorule.core.conversation import Response
 from autorule.core.errors import UsageError
 from autorule.core.readers import STDIN, Record, Source, name_of, read_fitting
 from autorule.core.readers.cells import decoded, is_nan, literal, plain
+from autorule.data import columns
 from autorule.data.columns import Row, by_plain_names
-from autorule.data.pairs import to_messages, to_response
+from autorule.data.pairs import Dropped, Prompt, judgeable, to_messages, to_prompt, to_response
+from autorule.data.prompts import ADDED_TO_A_PROMPT, PROMPTS, prompt_in, with_system
 from autorule.data.winners import LISTS, TEXTS
 
-_PROMPTS = ("prompt", "instruction", "question", "query", "input")
-_REPLIES = ("response", "output", "completion", "answer", "reply")
-_NUMBERED = re.compile(rf"(?:{'|'.join(_REPLIES)}|candidate)_?(?:\d+|[a-z])")
+_REPLIES = ("response", "output", "completion", "answer", "reply", "solution_str")
+_WHOLE = ("messages", "conversations", "conversation")
+_NUMBERED = re.compile(rf"({'|'.join(_REPLIES)}|candidate)_?(?:\d+|[a-z])")
 
 
 class Answered(NamedTuple):
@@ -36,87 +39,106 @@ def read_replies(
     file: Source, named: Mapping[str, str], checklists: str | None = None
 ) -> list[Answered]:
     """`named` is `--map`, and each must be found. The config's `checklists` column need not."""
-    columns = _Columns(file, named, checklists)
+    reader = _Reader(file, named, checklists)
 
     def fits(names: Collection[str]) -> bool:
-        has_both = columns.prompt(names) and columns.first("response", _REPLIES, names)
-        return bool(has_both) or ("messages" in names and not named.keys() - {"rules"})
+        has_both = reader.asked(names) and reader.first("response", _REPLIES, names)
+        is_whole = any(name in names for name in _WHOLE)
+        return bool(has_both) or (is_whole and not named.keys() & {"prompt", "response"})
 
-    found = []
-    for where, row in columns.records(fits, "response"):
-        asked, said = columns.prompt(row), columns.first("response", _REPLIES, row)
-        if asked and said:
-            prompt, reply, used = (
-                columns.whole_prompt(row, asked),
-                decoded(row[said]),
-                [asked, said],
-            )
-            reply = "" if reply is None and said == "output" else reply  # As AlpacaEval takes it.
-        else:
-            *prompt, last = to_messages(decoded(row["messages"]), "user", where) or [None]
-            reply, used = [last], ["messages"]
-        response = to_response(prompt, reply, where, columns.checklist(row))
-        found.append(Answered(response, row.own_columns(*used, columns.rules)))
-    return found
+    return [reader.answered(row, where) for where, row in reader.records(fits, "response")]
+
+
+def response_in(row: Record, where: str) -> Response:
+    """Of a row that has a `prompt` and a `response`."""
+    return _Reader([], {}, None).answered(row, where).response
 
 
 def read_candidates(
     file: Source, named: Mapping[str, str], checklists: str | None = None
 ) -> list[Candidates]:
     """A row's replies are a list, or stand in columns such as `response_1` and `response_2`."""
-    columns = _Columns(file, named, checklists)
+    reader = _Reader(file, named, checklists)
 
     def holding(names: Collection[str]) -> list[str]:
-        if (
-            listed := columns.first("responses", ("responses", *LISTS), names)
-        ) or "responses" in named:
+        listed = reader.first("responses", ("responses", *LISTS), names)
+        if listed or "responses" in named:
             return [listed] if listed else []
-        numbered = [name for name in names if _NUMBERED.fullmatch(name) and name not in LISTS]
-        return sorted(numbered, key=lambda name: (len(name), name)) if len(numbered) > 1 else []
+        numbered = [m for name in names if (m := _NUMBERED.fullmatch(name)) and name not in LISTS]
+        held = {name for match in numbered for name in (match[0], match[1]) if name in names}
+        return sorted(held, key=lambda name: (len(name), name)) if len(held) > 1 else []
 
     found = []
-    for where, row in columns.records(lambda n: columns.prompt(n) and holding(n), "responses"):
-        asked, held = str(columns.prompt(row)), holding(row)
-        prompt = columns.whole_prompt(row, asked)
-        replies = (
-            _listed(row[held[0]], where)
-            if len(held) == 1
-            else [None if row[n] == "" else decoded(row[n]) for n in held]
-        )
+    for where, row in reader.records(lambda n: reader.asked(n) and holding(n), "responses"):
+        asked, held = str(reader.asked(row)), holding(row)
+        prompt = reader.prompt(row, where)
+        if len(held) == 1:
+            replies = _listed(reader.cell("responses", held[0], row, where), where)
+        else:
+            replies = [None if row[name] == "" else _reply(row[name], row[asked]) for name in held]
         replies = [None if is_nan(each) else _bare(each) for each in replies]
         responses = {
-            at: to_response(prompt, each, where, columns.checklist(row))
+            at: to_response(prompt, each, where, reader.checklist(row))
             for at, each in enumerate(replies)
             if each is not None
         }
+        cells = (decoded(reader.cell("prompt", asked, row, where)), *replies)
+        is_text = len(prompt) == 1 and not any(isinstance(c, list | dict | tuple) for c in cells)
         own = row.own_columns(asked, *held)
-        is_text = not any(isinstance(each, list | dict) for each in (prompt, *replies))
         found.append(Candidates(responses, len(replies), row.own_columns(), own, is_text))
     return found
 
 
-class _Columns:
+class _Reader:
     def __init__(self, file: Source, named: Mapping[str, str], checklists: str | None) -> None:
         self._file, self._named = file, named
-        self.rules = plain(named.get("rules") or checklists or "")
+        self._rules = named.get("rules") or checklists
 
     def first(self, field: str, usual: Collection[str], names: Collection[str]) -> str | None:
-        wanted = [plain(self._named[field])] if field in self._named else usual
-        return next((name for name in wanted if name in names), None)
+        """The column that holds a field, perhaps deep inside."""
+        if path := self._named.get(field):
+            usual = [plain(each) for each in (path, *columns.steps(path)[:1])]
+        return next((name for name in usual if name in names), None)
 
-    def prompt(self, names: Collection[str]) -> str | None:
-        return self.first("prompt", _PROMPTS, names)
+    def asked(self, names: Collection[str]) -> str | None:
+        return self.first("prompt", (*PROMPTS, "messages"), names)
 
-    def whole_prompt(self, row: Record, name: str) -> Any:
-        """Alpaca's rows keep a part of it in `input`. A column that `--map` names is the whole."""
-        prompt, more = decoded(row[name]), row.get("input")
-        is_split = name == "instruction" and "prompt" not in self._named and isinstance(prompt, str)
-        return (
-            f"{prompt}\n{more}" if is_split and isinstance(more, str) and more.strip() else prompt
-        )
+    def cell(self, field: str, name: str, row: Record, where: str) -> Any:
+        if (cell := columns.look_up(row, self._named.get(field, name))) is columns.ABSENT:
+            raise UsageError(f"{where}: --map names {self._named[field]}, which is not there.")
+        return cell
+
+    def prompt(self, row: Record, where: str) -> Prompt:
+        """A column that `--map` names is the whole of it, but for the system prompt."""
+        cells = {name: None if is_nan(cell) else decoded(cell) for name, cell in row.items()}
+        if "prompt" in self._named:
+            cells = {name: cell for name, cell in cells.items() if name not in ADDED_TO_A_PROMPT}
+        for field in self._named.keys() & {"prompt", "system"}:
+            cells[field] = decoded(self.cell(field, field, row, where))
+        with judgeable(where):
+            return with_system(to_prompt(prompt_in(cells, where), where), cells, where)
+
+    def answered(self, row: Record, where: str) -> Answered:
+        asked, said = self.asked(row), self.first("response", _REPLIES, row)
+        if asked and said:
+            reply = _reply(self.cell("response", said, row, where), row[asked])
+            reply = "" if reply is None and said == "output" else reply  # As AlpacaEval takes it.
+            prompt = self.prompt(row, where)
+            used = [
+                plain(self._named.get(k, v)) for k, v in (("prompt", asked), ("response", said))
+            ]
+        else:
+            used = [next(name for name in _WHOLE if name in row)]
+            with judgeable(where):
+                turns = to_messages(decoded(row[used[0]]), "user", where)
+            start = next((at for at, turn in enumerate(turns) if turn.is_policy), len(turns))
+            prompt, reply = with_system(to_prompt(turns[:start], where), row, where), turns[start:]
+        response = to_response(prompt, reply, where, self.checklist(row))
+        return Answered(response, row.own_columns(*used, plain(self._rules or "")))
 
     def checklist(self, row: Record) -> Any:
-        return self.rules and row.get(self.rules)
+        cell = columns.look_up(row, self._rules) if self._rules else None
+        return None if cell is columns.ABSENT else cell
 
     def records(self, fits: Any, field: str) -> Iterator[tuple[str, Record]]:
         file, named = self._file, self._named
@@ -127,12 +149,26 @@ class _Columns:
         needed = " and ".join(f"`{plain(named.get(each, each))}`" for each in ("prompt", field))
         has_checklists = False
         for where, row in read_fitting(path, fits, needed):
-            has_checklists |= self.rules in row
+            has_checklists |= columns.look_up(row, self._rules or "-") is not columns.ABSENT
             yield where, row
         if "rules" in named and not has_checklists:
             raise UsageError(
                 f"--map names {named['rules']}, which no row of {name_of(file)} has. Check it."
             )
+
+
+def _reply(cell: Any, prompt: Any) -> Any:
+    """A sheet's reader has already decoded messages. In a file that can hold lists, a string is
+    what the policy wrote, unless the prompt shows that messages were saved as JSON.
+    """
+    if (value := decoded(cell)) is cell or decoded(prompt) is not prompt:
+        return value
+    if isinstance(value, dict):
+        return cell
+    with suppress(Dropped, UsageError):
+        *earlier, last = to_messages(value, "assistant", "A reply")
+        return (*earlier, last._replace(unsure=cell))
+    return cell
 
 
 def _listed(cell: Any, where: str) -> list[Any]:

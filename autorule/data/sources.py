@@ -20,7 +20,7 @@ from autorule.core.readers import STDIN, SUFFIXES, HeaderTest, Rows, numbered, r
 from autorule.core.run import Run
 from autorule.data.layouts import UNPAIRED, UNPAIRED_ADVICE, RowReader
 from autorule.data.pairs import Dropped, Example, PreferencePair, id_of, prompt_of
-from autorule.data.splits import Scan, Splits, split_by_prompt
+from autorule.data.splits import Scan, Splits, assign_groups, split_by_prompt
 
 Read = Callable[[], Rows]
 
@@ -60,10 +60,11 @@ def load_splits(
         reader.settle()
     _warn_of_unused(reader)
 
+    assign_groups([main, own_test] if own_test else [main], seed, config)
     parts = split_by_prompt(main, own_test, config, dropped)
     revision = config.revision or digest([part.hash for part in parts])
     splits = Splits(
-        dataset_name(source), revision, *parts, +dropped, +reader.layouts, reader.unused
+        dataset_name(source), revision, *parts, +dropped, +reader.layouts, reader.unused, seed
     )
     if not (splits.train if for_training else any(parts)):
         left = "Nothing is left to train on" if for_training else "No row is usable"
@@ -76,12 +77,12 @@ def _scanned(
 ) -> tuple[Scan, Scan | None, Counter[str]]:
     reader.layouts.clear()
     dropped: Counter[str] = Counter()
-    main = Scan(reads[0], reader, reader.checklists)
-    own_test = Scan(reads[1], reader, reader.checklists) if reads[1] else None
+    main = Scan(reads[0], reader, reader.checklists, reader.group)
+    own_test = Scan(reads[1], reader, reader.checklists, reader.group) if reads[1] else None
     if source == "ultrafeedback":
         main.convert = ultrafeedback_filter(reader, config.filter_tokenizer)
     for scan in filter(None, (main, own_test)):
-        scan.run(seed, config.skip_bad_rows, dropped)
+        scan.run(seed, config, dropped)
         if source == "mt-bench":
             cap_mt_bench(scan, seed, dropped)
     return main, own_test, dropped

@@ -1,11 +1,11 @@
-"""Read a source once, and split it by prompt into train, select and test.
+"""Read a source once, and split it by group into train, select and test.
 
 Each row leaves a small entry. Its text is fetched when it is needed.
 """
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
@@ -16,6 +16,7 @@ from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.files import digest
 from autorule.core.logs import logger
 from autorule.core.readers import Rows
+from autorule.data import groups
 from autorule.data.columns import Unused
 from autorule.data.pairs import Dropped, Example, PreferencePair, Prompt, id_of, position, prompt_of
 from autorule.data.winners import AmbiguousError
@@ -31,10 +32,13 @@ _SHOWN_BAD_ROWS = 3
 class Entry(NamedTuple):
     id: str
     row: int
-    position: float  # Of its prompt, so equal for equal prompts.
+    position: float  # From 0 to 1, which decides its split.
     characters: int
     chosen_characters: int  # 0 for a bare prompt.
     rejected_characters: int
+    openings: groups.Keys
+    named_group: str | None
+    group: float = 0  # The position of one of its group's prompts.
 
 
 @dataclass
@@ -42,40 +46,43 @@ class Scan:
     read: Callable[[], Rows]
     convert: Callable[[Any, str], Example]
     checklists: Mapping[str, Checklist]  # By the hash of their prompt. `convert` fills it.
+    group_of: Callable[[Any], str | None]
     entries: list[Entry] = field(default_factory=list)
     _held: dict[str, Example] | None = field(default_factory=dict)
 
-    def run(self, seed: int, skip_bad_rows: bool, dropped: Counter[str]) -> "Scan":
-        first: dict[str, Entry] = {}
-        repeats: Counter[str] = Counter()
-        opposites: dict[str, str] = {}
+    def run(self, seed: int, config: DataConfig, dropped: Counter[str]) -> "Scan":
+        """Of a row's spellings, the same one is kept in any order of rows."""
+        key_of = groups.content_key if config.grouping == "opening" else _exact_key
+        kept: dict[Hashable, Entry] = {}
+        repeats: Counter[Hashable] = Counter()
+        opposites: dict[Hashable, Hashable] = {}
         size = 0
-        for row, where, example in self._examples(skip_bad_rows, dropped):
-            entry = _entry(example, row, seed)
-            if bool(entry.chosen_characters) != bool(
-                next(iter(first.values()), entry).chosen_characters
-            ):
+        for row, where, raw, example in self._examples(config.skip_bad_rows, dropped):
+            entry, key = _entry(example, row, seed, self.group_of(raw)), key_of(example)
+            first = next(iter(kept.values()), entry)
+            if bool(entry.chosen_characters) != bool(first.chosen_characters):
                 raise UsageError(
                     f"{where}: pairs and bare prompts are mixed. Give each its own file."
                 )
-            if first.setdefault(entry.id, entry) is not entry:
-                repeats[entry.id] += 1
-                continue
-            if isinstance(example, PreferencePair) and (other := example.swapped().id) in first:
-                opposites |= {entry.id: other, other: entry.id}
+            if key in kept:
+                repeats[key] += 1
+                if (kept[key].characters, kept[key].id) <= (entry.characters, entry.id):
+                    continue
+            kept[key] = entry
+            if isinstance(example, PreferencePair) and (other := key_of(example, True)) in kept:
+                opposites |= {key: other, other: key}
             size += entry.characters
             if self._held is not None:
                 self._held[entry.id] = example
                 self._held = self._held if size <= _HELD_CHARACTERS else None
-
-        for id_, other in opposites.items():
-            if repeats[id_] <= repeats[other]:
-                dropped[OUTVOTED if repeats[id_] < repeats[other] else SPLIT_VOTE] += (
-                    repeats[id_] + 1
+        for key, other in opposites.items():
+            if repeats[key] <= repeats[other]:
+                dropped[OUTVOTED if repeats[key] < repeats[other] else SPLIT_VOTE] += (
+                    repeats[key] + 1
                 )
-                del first[id_]
-        dropped[REPEATED] += sum(count for id_, count in repeats.items() if id_ in first)
-        self.entries = list(first.values())
+                del kept[key]
+        dropped[REPEATED] += sum(count for key, count in repeats.items() if key in kept)
+        self.entries = list(kept.values())
         return self
 
     def stream(self, entries: Sequence[Entry]) -> Iterator[Example]:
@@ -122,7 +129,7 @@ class Scan:
 
     def _examples(
         self, skip_bad_rows: bool, dropped: Counter[str]
-    ) -> Iterator[tuple[int, str, Example]]:
+    ) -> Iterator[tuple[int, str, Any, Example]]:
         for row, (where, raw) in enumerate(self.read()):
             try:
                 if isinstance(raw, UsageError):
@@ -140,15 +147,40 @@ class Scan:
                 if dropped[BROKEN] <= _SHOWN_BAD_ROWS:
                     logger.warning(f"skipped {error}")
             else:
-                yield row, where, example
+                yield row, where, raw, example
 
 
-def _entry(example: Example, row: int, seed: int) -> Entry:
-    place = position(prompt_of(example), seed)
-    if not isinstance(example, PreferencePair):
-        return Entry(id_of(example), row, place, sum(len(m["content"]) for m in example), 0, 0)
-    replies = (len(side[-1]["content"]) for side in (example.chosen, example.rejected))
-    return Entry(example.id, row, place, sum(map(len, example.texts)), *replies)
+def _exact_key(example: Example, swapped: bool = False) -> Hashable:
+    return id_of(example.swapped() if swapped and isinstance(example, PreferencePair) else example)
+
+
+def _entry(example: Example, row: int, seed: int, named: str | None) -> Entry:
+    prompt = prompt_of(example)
+    sizes = [sum(len(message["content"]) for message in prompt), 0, 0]
+    if isinstance(example, PreferencePair):
+        replies = (len(side[-1].written) for side in (example.chosen, example.rejected))
+        sizes = [sum(map(len, example.texts)), *replies]
+    whole, chosen, rejected = sizes
+    place, openings = position(prompt, seed), groups.opening_keys(prompt)
+    return Entry(id_of(example), row, place, whole, chosen, rejected, openings, named)
+
+
+def assign_groups(scans: Sequence[Scan], seed: int, config: DataConfig) -> None:
+    """A group stands where its shortest row's prompt does, so a lone prompt stands by its hash."""
+    entries = [entry for scan in scans for entry in scan.entries]
+    dialogues = groups.dialogues([entry.openings for entry in entries])
+    found = groups.joined(dialogues, [entry.named_group for entry in entries])
+    places: dict[Hashable, float] = {}
+    for at in sorted(range(len(entries)), key=lambda at: (entries[at].characters, entries[at].id)):
+        places.setdefault(found[at], entries[at].position)
+    shared = Counter(places.values())  # Named groups may all have one prompt.
+    places = {g: p if shared[p] == 1 else position(g, seed) for g, p in places.items()}
+    own, moves = iter(map(places.__getitem__, found)), config.grouping == "opening"
+    for scan in scans:
+        scan.entries = [
+            entry._replace(group=place, position=place if moves else entry.position)
+            for entry, place in zip(scan.entries, own, strict=False)
+        ]
 
 
 @dataclass(frozen=True)
@@ -163,7 +195,8 @@ class Split:
 
     @cached_property
     def pairs(self) -> tuple[PreferencePair, ...]:
-        return tuple(each for each in self._examples if isinstance(each, PreferencePair))
+        both = zip(self._examples, self.entries, strict=True)
+        return tuple(replace(p, group=e.group) for p, e in both if isinstance(p, PreferencePair))
 
     @cached_property
     def prompts(self) -> tuple[Prompt, ...]:
@@ -205,6 +238,7 @@ class Splits:
     dropped: Counter[str]
     layouts: Counter[str]
     unused: Unused = field(default_factory=Unused)
+    seed: int = 0
 
     @property
     def parts(self) -> dict[str, Split]:
@@ -254,7 +288,7 @@ class Splits:
 def split_by_prompt(
     main: Scan, own_test: Scan | None, config: DataConfig, dropped: Counter[str]
 ) -> tuple[Split, Split, Split]:
-    """Train, select and test. No prompt is in two of them, and row order changes nothing."""
+    """Train, select and test. No group is in two of them, and row order changes nothing."""
     entries = _in_order(main.entries)
     if own_test is None:
         last = sorted(entries, key=lambda entry: -entry.position)

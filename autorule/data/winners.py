@@ -13,11 +13,16 @@ from autorule.core.readers.cells import Shown, leads, literal, number, plain
 from autorule.data.columns import Row, by_plain_names
 from autorule.data.pairs import Dropped
 
+_TIE = r"(?:tie|draw|both|equal|same|neither)\w*|no_preference"
 _SIDE = re.compile(
     r"(?:(?:model|response|output|text|answer|option|reply|completion|assistant)_?)?"
     r"(?:(?P<a>a|1|left|first)|(?P<b>b|2|right|second))(?:_(?:is_)?(?:better|wins|won))?|"
-    r"(?P<tie>(?:tie|draw|both|equal|same|neither)\w*)"
+    rf"(?P<tie>{_TIE})"
 )
+# As in A>B, B>>A or A=B.
+_COMPARISON = re.compile(r"\s*(\w[\w ]*?)\s*(>+|<+|=+|~=?|\u2248)\s*(\w[\w ]*?)\s*")
+_MARKS = ("status", "winner", "label", "preference", "verdict", "result", "outcome", "decision")
+_FLAGS = ("tie", "tied", "is_tie", "is_tied", "draw", "is_draw")
 _NO_LABEL = re.compile(
     r"n_?a|nan|none|null|skip(ped)?|unsure|not_sure|unknown|unclear|tbd|todo|pending|not_applicable|"
 )
@@ -146,6 +151,10 @@ class WinnerColumn:
                     return side
             if label in (1, 2) and not named["a"][-1].isdigit():
                 return "a" if label == 1 else "b"
+        won, _, lost = str(label).partition(">")
+        if lost:
+            sides = [self._label(_read_label(each), named) for each in (won, lost)]
+            return sides[0] if {*sides} == {"a", "b"} else None
         match = _SIDE.fullmatch(str(label))
         is_sure = match and (match["tie"] or not named["a"].endswith("0"))
         return str(match.lastgroup) if match and is_sure else None
@@ -165,7 +174,25 @@ def _key(value: Any) -> Any:
 
 @lru_cache(maxsize=256)
 def _read_label(text: str) -> Any:
-    return plain(text) if (found := number(text)) is None else found
+    """A sign stays, since it may be all that tells two labels apart."""
+    if (found := number(text)) is not None:
+        return found
+    if compared := _COMPARISON.fullmatch(text.strip("[] ")):
+        first, sign, second = plain(compared[1]), compared[2][0], plain(compared[3])
+        return {">": f"{first}>{second}", "<": f"{second}>{first}"}.get(sign, "tie")
+    signs = re.sub(r"[^<>=~+\u2248]", "", text)
+    return "tie" if text.strip() == "=" else plain(text) + signs
+
+
+def is_marked_tied(row: Row) -> bool:
+    """Some sets put a tie's two replies under chosen and rejected, and say so in another column."""
+    if not any("chosen" in name or "preferred" in name for name in row):
+        return False
+    marks = (str(_key(dict.get(row, name))) for name in _MARKS if name in row)
+    is_flagged = any(number(dict.get(row, name)) == 1 for name in _FLAGS if name in row)
+    return is_flagged or any(
+        re.fullmatch(r"(tied?|draw)(_\w+)?|equal|same|both_\w+", m) for m in marks
+    )
 
 
 def ranked_column(row: Row) -> str | None:

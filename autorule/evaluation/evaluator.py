@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from autorule.core.chat import Response
 from autorule.core.config import EvaluatorConfig, RewardModelConfig
+from autorule.core.conversation import Response
 from autorule.core.files import digest
 from autorule.core.hardware import Detect
 from autorule.core.models import Pretrained, is_classifier
@@ -72,7 +72,6 @@ class Evaluator:
 
     def compare(self, pairs: Sequence[tuple[Response, Response]]) -> list[dict[str, Any]]:
         """For each baseline and challenger: `preference`, from 1 to 2, or None where it failed."""
-        pairs = [(base.without_thinking(), new.without_thinking()) for base, new in pairs]
         differing = [(base, new) for base, new in pairs if base.text != new.text]
         by_model = self._by_chat if self.is_chat else self._by_score
         judged = iter(by_model(differing) if differing else [])
@@ -82,7 +81,7 @@ class Evaluator:
         questions = [
             self.prompts["grade"].messages(
                 prompt=reply.response.prompt,
-                reply=reply.response.without_thinking().text,
+                reply=reply.response.text,
                 reference="".join(reply.item.references[reply.turn - 1 : reply.turn]),
             )
             for reply in replies
@@ -121,7 +120,8 @@ class Evaluator:
                 raise UnreadableError("its answers could not be read")
             return whole(answer)
 
-        sampling, extra = Sampling(self._settings.max_tokens), self._settings.extra_body
+        sampling, origin = Sampling(self._settings.max_tokens), self._origin
+        extra = (origin if isinstance(origin, Endpoint) else self._settings).extra_body
         model = f"{self.identity}+{digest(extra)}" if extra else self.identity
         calls = [
             Call(digest([model, sampling.key, q]), q, sampling, keep_if_readable, {}, placeholder)

@@ -4,17 +4,18 @@ a file of outputs or the pairs.
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from autorule.core.chat import Response, join_thinking
 from autorule.core.config import DataConfig, EvalConfig, ServedModelConfig
+from autorule.core.conversation import Response, Turn, stored
 from autorule.core.errors import AutoRuleError, UsageError, first_line
 from autorule.core.files import digest
 from autorule.core.hardware import Detect
+from autorule.core.markup import read_reply
 from autorule.core.models import Pretrained
 from autorule.core.readers import read_file
 from autorule.data import PreferencePair, Split, Splits, load_splits
@@ -78,7 +79,7 @@ def load_items(settings: EvalConfig, data: DataConfig, seed: int, own: Splits | 
 def _prompts_of_a_file(settings: EvalConfig) -> list[Prompt]:
     for spec in filter(None, (settings.baseline, *settings.policies)):
         if os.path.isfile(spec):
-            return [each.response.prompt for each in read_replies(spec, {})]
+            return [each.response.context for each in read_replies(spec, {})]
     raise UsageError("No prompts are named. Pass --prompts, or a file of replies as a --policy.")
 
 
@@ -105,8 +106,8 @@ def _items(examples: list[Any]) -> list[Item]:
     items: dict[str, Item] = {}
     for each in examples:
         is_pair = isinstance(each, PreferencePair)
-        prompt = each.chosen_response.prompt if is_pair else prompt_of(each)
-        item = Item(digest(prompt), prompt, each.chosen_response.text if is_pair else None)
+        prompt = each.prompt + stored(each.chosen[:-1]) if is_pair else prompt_of(each)
+        item = Item(digest(prompt), prompt, each.chosen[-1].written if is_pair else None)
         items.setdefault(item.id, item)
     return list(items.values())
 
@@ -159,10 +160,15 @@ class Reply:
 
 class Policy:
     def __init__(
-        self, spec: str, settings: EvalConfig, name: str | None = None, revision: str | None = None
+        self,
+        spec: str,
+        settings: EvalConfig,
+        template_kwargs: Mapping[str, Any],
+        name: str | None = None,
+        revision: str | None = None,
     ) -> None:
-        self._settings, self.name = settings, name or spec
-        self._origin: Endpoint | Pretrained | dict[str, str] | None = None
+        self._settings, self._template_kwargs, self.name = settings, template_kwargs, name or spec
+        self._origin: Endpoint | Pretrained | dict[str, Response] | None = None
         if served := _ENDPOINT.fullmatch(spec):
             shared = settings.model_dump(include={"api_key_env", "extra_body", "price"})
             server = ServedModelConfig.parse(served.groupdict() | shared, "--policy")
@@ -171,7 +177,8 @@ class Policy:
         elif spec == ALPACA_EVAL or Path(spec).is_file():
             path = alpaca_eval_file() if spec == ALPACA_EVAL else Path(spec)
             responses = [each.response for each in read_replies(str(path), {})]
-            self._origin = {_key(each.prompt): each.text for each in responses}
+            self._origin = {_key(each.context): each for each in responses}
+            self._by_prompt = {_key(each.prompt): each for each in responses}
         elif spec != CHOSEN:
             self._origin = Pretrained(spec, revision)
 
@@ -180,9 +187,11 @@ class Policy:
         origin = self._origin
         if isinstance(origin, Endpoint):
             # Two servers may hold two checkpoints under one name, and here that is the question.
-            extra = self._settings.extra_body
+            extra = origin.extra_body
             return f"{origin.identity}@{digest([*origin.urls, *extra.items()])[:8]}"
-        return origin.identity if isinstance(origin, Pretrained) else f"replies@{digest(origin)}"
+        if isinstance(origin, Pretrained):
+            return origin.identity
+        return f"replies@{digest(origin and {key: _all_of(each) for key, each in origin.items()})}"
 
     def reply(
         self,
@@ -190,36 +199,34 @@ class Policy:
         file: Path,
         hardware: Detect,
         seed: int,
-        include_thinking: bool,
     ) -> tuple[list[Reply], list[str]]:
         """The replies that came, and the reason for each that did not."""
         identity, journal = self.identity, Journal(partial(self._load, hardware))
 
-        def text(answer: Generation) -> str:
-            return join_thinking(answer.reasoning if include_thinking else "", answer.text)
-
         replies: list[Reply] = []
         failures: list[str] = []
         asked = [(item, item.prompt) for item in items]
+        answers: list[tuple[Generation, Sequence[Turn]]]
         for turn in (1, 2):
             if isinstance(self._origin, Endpoint | Pretrained):
                 questions = [(prompt, self._sampling(item, seed)) for item, prompt in asked]
                 calls = [Call(digest([identity, how.key, q]), q, how) for q, how in questions]
-                answers = list(map(generation, journal.ask(calls, file, f"sample {self.name}")))
+                made = map(generation, journal.ask(calls, file, f"sample {self.name}"))
+                answers = [(each, (each.turn,)) for each in made]
             else:
                 answers = [self._stored(item) for item, _ in asked] if turn == 1 else []
             new = [
-                Reply(item, turn, Response(prompt, text(answer)), answer.cut_short)
-                for (item, prompt), answer in zip(asked, answers, strict=False)
+                Reply(item, turn, Response.of(prompt, turns), answer.cut_short)
+                for (item, prompt), (answer, turns) in zip(asked, answers, strict=False)
                 if not answer.error
             ]
             replies += new
-            failures += [answer.error for answer in answers if answer.error]
+            failures += [answer.error for answer, _ in answers if answer.error]
             asked = [
                 (
                     r.item,
                     (
-                        *r.response.without_thinking().messages,
+                        *r.response.messages,
                         {"role": "user", "content": r.item.follow_up},
                     ),
                 )
@@ -231,18 +238,28 @@ class Policy:
     def _sampling(self, item: Item, seed: int) -> Sampling:
         settings = self._settings
         temperature = MT_BENCH_CATEGORIES.get(item.category or "", settings.temperature)
-        return Sampling(settings.max_tokens, temperature, seed)
+        sampling = Sampling(settings.max_tokens, temperature, seed)
+        return sampling.with_template_kwargs(self._template_kwargs)
 
-    def _stored(self, item: Item) -> Generation:
+    def _stored(self, item: Item) -> tuple[Generation, Sequence[Turn]]:
         if isinstance(self._origin, dict):
-            text = self._origin.get(_key(item.prompt), self._origin.get(item.instruction))
-        elif (text := item.chosen) is None:
+            for key in (_key(item.prompt), item.instruction):
+                if found := self._by_prompt.get(key):
+                    return Generation(), found.turns
+                if found := self._origin.get(key):  # Its earlier turns are this prompt's.
+                    return Generation(), [found.answer]
+            return Generation(error="the file lacks this prompt"), ()
+        if item.chosen is None:
             raise UsageError("These prompts have no chosen replies. Name a policy as --baseline.")
-        return Generation(error="the file lacks this prompt") if text is None else Generation(text)
+        return Generation(), [read_reply(item.chosen)]
 
     def _load(self, hardware: Detect) -> LanguageModel:
         assert isinstance(self._origin, Endpoint | Pretrained)
         return load_model(self._origin, hardware, "policy", self._settings.batch_size)
+
+
+def _all_of(response: Response) -> Any:
+    return response.written if len(response.turns) == 1 else stored(response.turns)
 
 
 def _key(prompt: Prompt) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from autorule.core import stats
+from autorule.core import migrations, stats
 from autorule.core.files import (
     digest,
     read_jsonl,
@@ -35,15 +35,16 @@ class EvalResult(Tabular):
 
     @classmethod
     def read(cls, run: Run) -> "EvalResult":
-        metrics = read_versioned(run.stage("eval").metrics, FORMAT)
+        rows = list(read_jsonl(run.eval_outputs))
+        metrics = migrations.eval_metrics(read_versioned(run.stage("eval").metrics, FORMAT), rows)
         del metrics["format"]
-        return cls(**metrics, replies=Table(rows=list(read_jsonl(run.eval_outputs))))
+        return cls(**metrics, replies=Table(rows=rows))
 
     def records(self) -> list[Row]:
         return [{"policy": name, **figures} for name, figures in self.policies.items()]
 
 
-def describe(rows: Sequence[Row], rules: RuleSet | None, by_probability: bool) -> Row:
+def describe(rows: Sequence[Row], rules: RuleSet | None) -> Row:
     summary: Row = {
         "replies": len(rows),
         "characters": _estimate(stats.mean, (len(row["response"]) for row in rows)),
@@ -51,13 +52,17 @@ def describe(rows: Sequence[Row], rules: RuleSet | None, by_probability: bool) -
     }
     if rules:
         summary["rule_mean"] = _estimate(stats.mean, (row["score"] for row in rows))
-        # As the rule mean counts them.
-        how, key = (stats.mean, "probabilities") if by_probability else (stats.share, "verdicts")
+        rewards = [rule.id for rule in rules.rules if not rule.is_fault]
+        verdicts = (
+            [v for id_ in rewards if (v := r["verdicts"].get(id_)) is not None] for r in rows
+        )
+        shares = (sum(each) / len(each) for each in verdicts if each)
+        summary["mean_pass_rate"] = _estimate(stats.mean, shares)
         summary["pass_rates"] = [
             {
                 "id": rule.id,
                 "text": rule.label,
-                "rate": _estimate(how, (row[key].get(rule.id) for row in rows)),
+                "rate": _estimate(stats.share, (row["verdicts"].get(rule.id) for row in rows)),
             }
             for rule in rules.rules
         ]

@@ -3,16 +3,17 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from autorule.core.chat import Response
+from autorule.core import secrets
 from autorule.core.config import Config
+from autorule.core.conversation import Response, as_scored
 from autorule.core.errors import UsageError
 from autorule.core.files import digest, read_jsonl, write_json, write_jsonl
 from autorule.core.logs import check_failures, logger, progress
-from autorule.core.models import release_memory
+from autorule.core.models import is_same_model, release_memory
 from autorule.core.run import FORMAT, Fingerprint, Run
 from autorule.data import Splits
 from autorule.evaluation import results, winrate
@@ -62,8 +63,10 @@ class Evaluation:
             "batch_size",
             "price",
         )
-        settings: Row = {"eval": config.eval.changed(*free)}
+        settings: Row = {"eval": secrets.omitted(config.eval.changed(*free))}
         models = {f"policy {policy.name}": policy.identity for policy in self._policies}
+        if config.eval.policies and config.grpo.template_kwargs:  # Or GRPO's own record has them.
+            settings["chat_template_kwargs"] = config.grpo.template_kwargs
         if evaluator:
             prompts = {name: prompt.hash for name, prompt in evaluator.prompts.items()}
             settings["evaluator"] = {**config.evaluator.outcome_settings(), "prompts": prompts}
@@ -79,7 +82,10 @@ class Evaluation:
 
     def execute(self) -> Evaluated:
         replies = {policy.name: self._sample(policy) for policy in self._policies}
-        rows = {name: [_row(name, reply) for reply in each] for name, each in replies.items()}
+        thinking = self._config.reward.include_thinking
+        rows = {
+            name: [_row(name, reply, thinking) for reply in each] for name, each in replies.items()
+        }
         reward = RuleReward(self._config, splits=self._own) if self._config.rules else None
         if reward:
             reward.rules.save(self._run.eval_rules)
@@ -90,12 +96,8 @@ class Evaluation:
         write_jsonl(self._run.eval_outputs, [row for each in rows.values() for row in each])
 
         baseline, *challengers = replies
-        policies = {
-            name: results.describe(
-                rows[name], reward.rules if reward else None, self._config.reward.probabilities
-            )
-            for name in rows
-        }
+        rules = reward.rules if reward else None
+        policies = {name: results.describe(rows[name], rules) for name in rows}
         judgments = []
         for name in challengers if self._evaluator else ():
             judgments += (judged := self._judge(baseline, name, replies))
@@ -111,20 +113,21 @@ class Evaluation:
     def _policies(self) -> list[Policy]:
         """The baseline first."""
         config, settings = self._config, self._config.eval
+        named = partial(Policy, settings=settings, template_kwargs=config.grpo.template_kwargs)
         if not settings.policies:
             if not self._run.stage("grpo").finished:
                 raise UsageError("No policy is named. Pass --policy, or give --out a trained run.")
             start = self._run.starting_policy(config)
-            before = Policy(str(start.model), settings, "before", start.revision)
-            baseline = Policy(settings.baseline, settings) if settings.baseline else before
-            return [baseline, Policy(str(self._run.stage("grpo").model), settings, "after")]
+            before = named(str(start.model), name="before", revision=start.revision)
+            baseline = named(settings.baseline) if settings.baseline else before
+            return [baseline, named(str(self._run.stage("grpo").model), name="after")]
         usual = ALPACA_EVAL if settings.source == ALPACA_EVAL else CHOSEN
         specs = [settings.baseline or usual, *settings.policies]
         if specs[0] == CHOSEN and not settings.baseline and self._items[0].chosen is None:
             specs = specs[
                 len(specs) > 2 :
             ]  # With nothing chosen, the first policy is the baseline.
-        policies = [Policy(spec, settings) for spec in specs]
+        policies = list(map(named, specs))
         seen: Counter[str] = Counter()
         for policy in policies:
             seen[name := policy.name] += 1
@@ -139,10 +142,8 @@ class Evaluation:
         ]
 
     def _sample(self, policy: Policy) -> list[Reply]:
-        config, thinking = self._config, self._config.reward.include_thinking
-        replies, failures = policy.reply(
-            self._items, self._calls, config.hardware, config.seed, thinking
-        )
+        config = self._config
+        replies, failures = policy.reply(self._items, self._calls, config.hardware, config.seed)
         release_memory()
         _check(f"replies of {policy.name}", Counter(failures), len(replies) + len(failures))
         return replies
@@ -197,7 +198,7 @@ class Evaluation:
             role.replace("_", " ")
             for models in (*trained_by, named)
             for role in named
-            if _same_model(models.get(role), evaluator.identity)
+            if is_same_model(models.get(role), evaluator.identity)
         }
         note = evaluator.note
         if roles:
@@ -219,23 +220,14 @@ def _runs_around(policy: str) -> list[Run]:
     return [Run(folder) for folder in Path(policy).resolve().parents][1:3]
 
 
-def _same_model(first: str | None, second: str) -> bool:
-    """A served model has no revision, so its name must do."""
-    if not first:
-        return False
-    if "@" in first and "@" in second:
-        return first == second
-    return first.partition("@")[0] == second.partition("@")[0]
-
-
-def _row(policy: str, reply: Reply) -> Row:
+def _row(policy: str, reply: Reply, include_thinking: bool) -> Row:
     return {
         "policy": policy,
         "item": reply.item.id,
         "turn": reply.turn,
         "category": reply.item.category,
         "prompt": reply.response.prompt,
-        "response": reply.response.text,
+        "response": as_scored([reply.response], include_thinking)[0].text,
         "cut_short": reply.cut_short,
     }
 

@@ -20,8 +20,8 @@ Row = dict[str, Any]
 # wordy. Rows drawn from those two models' published length and difficulty terms stand in for them.
 _ANCHOR_WEIGHT = 0.2
 _ANCHOR_TERMS = np.array([0, 1.61, 0.76])
-_PENALTIES = np.logspace(-4, 4, 10)
-_FOLDS, _REFITS = 5, 200
+_RIDGE = 1e-4  # Only enough to keep a fit finite. More would pull a few prompts to 50%.
+_REFITS = 200
 
 
 def read_annotations(path: Source) -> dict[str, list[Row]]:
@@ -116,40 +116,18 @@ def _length_controlled(
     halves = [[1, 0, difficulty.mean()]] * 2
     x, y = np.vstack([features, anchors, halves]), np.concatenate([wins, anchor_wins, [0, 1]])
 
-    def weighted(prompts: np.ndarray, ends: Any = (0, 0)) -> np.ndarray:
-        return np.concatenate([prompts, _ANCHOR_WEIGHT * prompts, ends])
-
-    def held_out_loss(penalty: float) -> float:
-        folds = (np.arange(count) % _FOLDS == fold for fold in range(_FOLDS))
-        fits = ((_fit(x, y, weighted(~out), penalty), out) for out in folds)
-        return sum(_loss(terms, x, y, weighted(out))[0] for terms, out in fits)
-
-    def rate(prompts: np.ndarray, penalty: float, ends: Any = (0, 0)) -> float:
-        terms = _fit(x, y, weighted(prompts, ends), penalty)
+    def rate(prompts: np.ndarray, ends: np.ndarray) -> float:
+        weights = np.concatenate([prompts, _ANCHOR_WEIGHT * prompts, ends])
+        terms = minimize(_loss, np.zeros(3), (x, y, weights), jac=True).x
         return float(np.average(expit(terms[0] + terms[2] * difficulty), weights=prompts))
 
-    penalty = min(_PENALTIES, key=held_out_loss)
-    # Unpenalised, or shrinkage to exactly 50% on a few prompts would look like certainty.
-    draws = [
-        rate(weights, _PENALTIES[0], ends)
-        for weights, ends in zip(*stats.prompt_weights(np.arange(count), _REFITS), strict=True)
-    ]
-    return stats.from_draws(rate(np.ones(count), penalty), np.array(draws), count)
+    draws = list(map(rate, *stats.prompt_weights(np.arange(count), _REFITS)))
+    return stats.from_draws(rate(np.ones(count), np.zeros(2)), np.array(draws), count)
 
 
 def _loss(
     terms: np.ndarray, x: np.ndarray, y: np.ndarray, w: np.ndarray
 ) -> tuple[float, np.ndarray]:
     logits = x @ terms
-    return float(w @ (np.logaddexp(0, logits) - y * logits)), (w * (expit(logits) - y)) @ x
-
-
-def _fit(x: np.ndarray, y: np.ndarray, weights: np.ndarray, penalty: float) -> np.ndarray:
-    """With an L1 penalty: each term is a positive part less a negative one."""
-
-    def objective(parts: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = _loss(parts[:3] - parts[3:], x, y, weights)
-        return value + penalty * parts.sum(), np.concatenate([gradient, -gradient]) + penalty
-
-    parts = minimize(objective, np.zeros(6), jac=True, bounds=[(0, None)] * 6).x
-    return parts[:3] - parts[3:]
+    value = w @ (np.logaddexp(0, logits) - y * logits) + _RIDGE * terms @ terms / 2
+    return float(value), (w * (expit(logits) - y)) @ x + _RIDGE * terms

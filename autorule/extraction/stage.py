@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from autorule.core.config import Config, ExtractConfig
-from autorule.core.errors import AutoRuleError, UsageError, is_incomplete
+from autorule.core.errors import AutoRuleError, UsageError, count_incomplete
 from autorule.core.files import digest, write_jsonl
 from autorule.core.logs import logger, process_count
 from autorule.core.resources import Template
@@ -149,7 +149,7 @@ class Extraction:
         }
         rule_set = self._rule_set(kept, rows, opposed, answers)
         (self._with_kinds(rule_set) if settings.kinds else rule_set).save(folder / "rules.yaml")
-        if not is_incomplete():  # Merges of what an outage had left are of no more use.
+        if not count_incomplete():  # Merges of what an outage had left are of no more use.
             teacher.journal.tidy()
         return Extracted(
             len(pairs), **answers, candidates=len(found), rules=len(kept),
@@ -225,6 +225,7 @@ class Extraction:
             prompts=self._prompt_hashes(),
             seed=self._config.seed,
             contradictions=tuple((rule_id(first), rule_id(second)) for first, second in opposed),
+            incomplete=count_incomplete() or None,
             **answers,
         )
         return RuleSet(

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Literal
 
 from autorule.core import migrations
-from autorule.core.chat import Message, as_scored
 from autorule.core.config import TeacherConfig
+from autorule.core.conversation import Message, as_scored
 from autorule.core.files import digest
 from autorule.core.hardware import Detect, Hardware
 from autorule.core.logs import check_failures, logger
@@ -110,7 +110,11 @@ class Teacher:
 
     def key(self, request: Request) -> str:
         """What its answer is saved under."""
-        extra = self.settings.extra_body
+        extra = (
+            self._origin.extra_body
+            if isinstance(self._origin, Endpoint)
+            else self.settings.extra_body
+        )
         asked = [self.identity, self.sampling.key, *([extra] if extra else [])]
         return digest([asked, request.about, request.messages])
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from autorule.core.chat import Response
+from autorule.core.conversation import Response
 from autorule.core.errors import RequestError, UsageError
 from autorule.reward.reward import RuleReward
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import hmac
-import ipaddress
 import os
 import socket
 from base64 import b64encode
@@ -16,14 +15,17 @@ from fastapi import FastAPI, HTTPException, Request
 from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
-from autorule.core.chat import THINK_OPEN, ChatEncoder, Response
+from autorule.core.chat import ChatEncoder
 from autorule.core.config import Config
+from autorule.core.conversation import Response
 from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.files import parse_json
 from autorule.core.logs import logger
+from autorule.core.markup import THINKING, read_rollout
 from autorule.core.models import Pretrained
 from autorule.data import pairing, to_response
 from autorule.integrations.batcher import Batcher
+from autorule.llm.endpoint import is_loopback
 from autorule.reward import RuleReward
 from autorule.reward.reward import to_responses
 
@@ -34,6 +36,11 @@ MAX_RESPONSES = 4096
 
 def serve(config: Config, host: str, port: int) -> None:
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if not (token or is_loopback(host)):
+        raise UsageError(
+            f"Anyone who can reach {host} could use this server, and spend on its judge. "
+            f"Export a key as {TOKEN_VARIABLE}, or leave --host out."
+        )
     try:  # Before the models load, so that a port in use costs no wait.
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)
@@ -41,8 +48,6 @@ def serve(config: Config, host: str, port: int) -> None:
         raise UsageError(
             f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --host or --port."
         ) from None
-    if not token and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-        logger.warning(f"anyone who can reach {host} can use this server. Set {TOKEN_VARIABLE}.")
     policy = config.policy.model and Pretrained.named(config.policy, "policy").tokenizer()
     encoder = ChatEncoder(policy) if policy and policy.chat_template else None
     app = build_app(Batcher(RuleReward(config)), token, encoder)
@@ -146,6 +151,6 @@ def read_sample(query: Any, prompt: Any, policy: ChatEncoder | None, where: str)
         with suppress(UsageError):  # A system message that the template wrote is not the user's.
             if policy.render(messages[1:], for_reply=True) == prompt:
                 messages = messages[1:]
-    if prompt.rstrip().endswith(THINK_OPEN):  # The template opened the reply's think block.
-        reply = THINK_OPEN + reply
-    return to_response(messages, pairing.without_ending(reply), where)
+    opening = next((each for each in THINKING if prompt.rstrip().endswith(each)), "")
+    rollout = read_rollout(pairing.without_ending(reply), opening, has_other_turns=False)
+    return to_response(messages, [rollout], where)

@@ -20,6 +20,7 @@ from autorule.core.logs import logger
 from autorule.core.models import Pretrained, Shape, context_length, gibibytes
 from autorule.core.run import Run
 from autorule.judge.loading import GPU_JUDGE
+from autorule.llm.endpoint import is_local
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -218,8 +219,9 @@ def wait_until_healthy(urls: Sequence[str], seconds: float) -> None:
 
 def _is_healthy(url: str) -> bool:
     try:
-        return httpx.get(f"{url.rstrip('/').removesuffix('/v1')}/health", timeout=5).is_success
-    except (httpx.UnsupportedProtocol, httpx.InvalidURL):
+        address = f"{url.rstrip('/').removesuffix('/v1')}/health"
+        return httpx.get(address, timeout=5, trust_env=not is_local(url)).is_success
+    except (httpx.UnsupportedProtocol, httpx.InvalidURL, ValueError):
         raise UsageError(f"{url} is not a URL like http://127.0.0.1:8011/v1. Correct it.") from None
     except httpx.HTTPError:
         return False

@@ -10,8 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit, logit
 
-from autorule.core.chat import Response
+from autorule.core.conversation import Response
+from autorule.core.files import digest
 from autorule.core.stats import Estimate, from_draws, prompt_weights
+from autorule.data import groups
 from autorule.data.pairs import position
 
 FOLDS = 5
@@ -30,8 +32,13 @@ class Agreement:
 
 
 def prompts_of(responses: Sequence[Response], seed: int = 0) -> np.ndarray:
-    """Numbers the prompts in a seeded order."""
-    return np.unique([position(each.prompt, seed) for each in responses], return_inverse=True)[1]
+    """Numbers the prompts in a seeded order. Spellings of one, and turns of a dialogue, are one."""
+    prompts = [each.prompt for each in responses]
+    found = groups.dialogues(list(map(groups.opening_keys, prompts)))
+    places: dict[str, float] = {}
+    for key, prompt in sorted(zip(found, prompts, strict=True), key=lambda each: digest(each[1])):
+        places.setdefault(key, position(prompt, seed))
+    return np.unique([places[key] for key in found], return_inverse=True)[1]
 
 
 def agreements(

@@ -8,18 +8,20 @@ from typing import Any, Literal
 import numpy as np
 
 from autorule.core import stats
-from autorule.core.chat import Response, as_scored
 from autorule.core.config import Config, JudgeConfig
+from autorule.core.conversation import Response, as_scored
 from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.files import digest
 from autorule.core.hardware import Detect
 from autorule.core.logs import check_failures, logger
 from autorule.core.models import release_memory
 from autorule.core.tables import Row, Tabular
+from autorule.data import groups
 from autorule.judge import agreement
 from autorule.judge.agreement import FOLDS, Agreement
 from autorule.judge.labels import Labels
 from autorule.judge.loading import judge_identity, judge_settings, load_judge, student_of
+from autorule.judge.student import Student
 from autorule.judge.verdicts import Verdicts, judged_rules, warn_of_constant_rules
 from autorule.llm import dry_run
 from autorule.rules import Rule, RuleSet
@@ -111,10 +113,10 @@ def measure(config: Config, labels: Labels, *, is_timed: bool = True) -> JudgeCh
     # A label says whether a statement is true, whether or not its rule applies.
     rules, truth = [rule.unconditional for rule in labels.rules], labels.values
     judge = load_judge(config.judge, config.hardware, rules)
-    if judge.back_end and (student := student_of(config.judge)) and student.labels == labels.hash:
+    if judge.back_end and (student := student_of(config.judge)) and _has_seen(student, labels):
         logger.warning(
-            f"{config.judge.model} was trained on {labels.name}, so these figures flatter it. "
-            "Use labels from other prompts, or read its README.md."
+            f"{config.judge.model} was trained on prompts of {labels.name}, so these figures "
+            "flatter it. Use labels from other prompts, or read its README.md."
         )
     responses = as_scored(labels.responses, config.reward.include_thinking)
     start = time.perf_counter()
@@ -135,6 +137,11 @@ def measure(config: Config, labels: Labels, *, is_timed: bool = True) -> JudgeCh
     checks = [_of_rule(at, labels, verdicts, now[at], after[at]) for at in range(len(rules))]
     name = judge_identity(config.judge, config.hardware) if judge.back_end else "exact checks"
     return JudgeCheck(name, mean, calibrated, checks, seconds, verdicts)
+
+
+def _has_seen(student: Student, labels: Labels) -> bool:
+    keys = {key for each in labels.responses for key in groups.opening_keys(each.prompt)}
+    return student.labels == labels.hash or not keys.isdisjoint(student.prompts or ())
 
 
 def _of_rule(

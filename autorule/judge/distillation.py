@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from scipy.special import expit
 
-from autorule.core.chat import Response, as_scored
 from autorule.core.config import Config, DistillConfig
+from autorule.core.conversation import Response, as_scored
 from autorule.core.errors import UsageError
 from autorule.core.files import write_atomic
 from autorule.core.hardware import Hardware
@@ -21,6 +21,7 @@ from autorule.core.logs import check_failures, logger
 from autorule.core.models import Pretrained, context_length, outside_sharding, release_memory
 from autorule.core.stats import Estimate, over_prompts
 from autorule.core.tables import Row, Tabular, as_text, markdown_table
+from autorule.data import groups
 from autorule.judge import judge_identity, load_judge
 from autorule.judge.agreement import Agreement, agreements, log_odds, prompts_of
 from autorule.judge.backends.distilled import Reader, Reading
@@ -155,6 +156,7 @@ def distil(
         sources.append(teach())
         student = student.model_copy(update={"teacher": sources[-1].name})
 
+    student = student.model_copy(update={"prompts": _prompt_keys(responses)})
     reader = Reader(tokenizer, student)
     readings = [reader.read(each) for each in responses]
     origin = np.repeat(np.arange(len(sources)), [len(each.responses) for each in sources])
@@ -177,6 +179,12 @@ def distil(
     result = Distilled(validations, readings, out)
     _save(model, tokenizer, student, result, out)
     return result
+
+
+def _prompt_keys(responses: Sequence[Response]) -> tuple[str, ...]:
+    """So that an audit can keep to other prompts."""
+    keys = [groups.opening_keys(each.prompt) for each in responses]
+    return tuple(sorted(set(groups.dialogues(keys))))
 
 
 def _require_both_classes(labels: Labels) -> None:
@@ -305,7 +313,7 @@ It knows these rules, in these words, and no others. Give this folder to AutoRul
 ## What it reads
 
 The last {student.prompt_tokens} tokens of the prompt, and {student.reply_tokens} of the reply: a \
-longer reply loses its middle.
+longer reply loses its middle, but is read in windows for a fault.
 {result.cuts}
 
 A rule's probability is the sigmoid of its label's mean logit, from the reply's first token on.

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from autorule.core.chat import Response
+from autorule.core.conversation import Messages, Response
 from autorule.core.errors import note_incomplete
 from autorule.core.files import digest
 from autorule.core.logs import progress_bar
 from autorule.core.resources import Template
+from autorule.judge import scopes
 from autorule.judge.cache import VerdictCache
+from autorule.judge.scopes import Questions
 from autorule.judge.verdicts import (
     Answer,
     Answers,
@@ -24,11 +26,14 @@ from autorule.judge.verdicts import (
     last_user_message,
 )
 from autorule.rules import Rule
-from autorule.rules.rule import DEFAULT_THRESHOLD, Check
+from autorule.rules.rule import DEFAULT_THRESHOLD
 
 # Bounds what a back end holds in memory, and what a kill can lose.
 _RESPONSES_A_CALL = 256
 _RESPONSES_A_TICK = 64
+
+_Place = tuple[int, int]  # The numbers of a response and a rule.
+_Text = tuple[int, int, str]  # Those of a response and a turn, and a part of what that says.
 
 
 @dataclass(frozen=True)
@@ -41,22 +46,45 @@ class RuleJudge:
     is_remote: bool = False
     is_generative: bool = False  # A chat model, not a classifier.
     cached_as: Callable[[str], str] = str  # From a rule's text.
+    key_prefix: str = ""  # Of its keys in the cache.
     reads_cache: bool = True
+    has_failed_check: bool = False  # At start-up, on plain cases.
     can_sample: bool = False  # A chat server, which may give words and no probabilities.
 
     def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
-        rows = [
-            [_settled(rule, each.text) if holds is True else (holds, False)
-             for rule, holds in zip(rules, conditions, strict=True)]
-            for each, conditions in zip(responses, self._conditions(responses, rules), strict=True)
-        ]  # fmt: skip
-        plain = [rule.unconditional for rule in rules]
-        wanted = [[plain[at] for at, each in enumerate(row) if not each] for row in rows]
-        answers = map(iter, self._by_model(responses, wanted))
-        full = [[each or next(new) for each in row] for row, new in zip(rows, answers, strict=True)]
-        cells = [[cell for cell, _ in row] for row in full]
-        notes = [_notes(each.text, rules, row) for each, row in zip(responses, cells, strict=True)]
-        return Verdicts(rules, cells, [any(cut for _, cut in row) for row in full], notes)
+        plain, found = [rule.unconditional for rule in rules], {}
+        alike = defaultdict(list)  # A judge may read less at once for some kinds of rule.
+        for rule in (rule for rule in plain if not rule.check):
+            alike[_kind(rule)].append(rule)
+        cases: dict[_Place, Questions] = {}
+        for row, holding in enumerate(self._conditions(responses, rules)):
+            response, fits = (
+                responses[row],
+                {kind: self._fitting(each) for kind, each in alike.items()},
+            )
+            for at, (rule, holds) in enumerate(zip(plain, holding, strict=True)):
+                if holds is not True:
+                    found[row, at] = holds, False
+                elif rule.check:
+                    found[row, at] = scopes.checked(rule, response), False
+                elif asked := scopes.questions(rule, response, fits[_kind(rule)]):
+                    cases[row, at] = asked
+                else:
+                    found[row, at] = 0.0, False
+        known: dict[str, Answer] = {}
+        while cases:
+            answers, asking, cases = self._answers(cases, plain, known), cases, {}
+            for (row, at), case in asking.items():
+                fitting = self._fitting(alike[_kind(plain[at])])
+                if more := case.follow_up(plain[at], answers[row, at], fitting):
+                    cases[row, at] = more
+                else:
+                    found[row, at] = case.verdict(plain[at], answers[row, at])
+        verdicts = Verdicts.collected(rules, len(responses), [found])
+        if any(rule.check and rule.check.correct_calculations for rule in rules):
+            cells = zip(responses, verdicts.cells, strict=True)
+            verdicts.notes = [_notes(each.text, rules, row) for each, row in cells]
+        return verdicts
 
     def judge_with_progress(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
         parts = []
@@ -72,40 +100,87 @@ class RuleJudge:
         fingerprint = f"{self.fingerprint}, draw {number}"
         return replace(self, back_end=back_end.sampling(), fingerprint=fingerprint)
 
+    def _fitting(self, rules: Sequence[Rule]) -> scopes.Fits:
+        """A rollout's rules all ask this of the same texts."""
+        known: dict[tuple[int, str], bool] = {}
+
+        def fits(part: Response) -> bool:
+            assert self.back_end, "opened for rules that need no model"
+            if (key := (len(part.prompt), part.text)) not in known:
+                known[key] = self.back_end.reads_whole(part, rules)
+            return known[key]
+
+        return fits
+
+    def _answers(
+        self, cases: dict[_Place, Questions], rules: Sequence[Rule], known: dict[str, Answer]
+    ) -> dict[_Place, list[Answer]]:
+        wanted: dict[_Text, tuple[Response, dict[int, Rule]]] = {}
+        for (row, at), case in cases.items():
+            for part in case.asked:
+                wanted.setdefault(_text(row, part), (part, {}))[1][at] = rules[at]
+        found = self._by_model(
+            [part for part, _ in wanted.values()],
+            [[*own.values()] for _, own in wanted.values()],
+            known,
+        )
+        by_text = {
+            key: dict(zip(own, answers, strict=True))
+            for (key, (_, own)), answers in zip(wanted.items(), found, strict=True)
+        }
+        return {
+            (row, at): [by_text[_text(row, part)][at] for part in case.asked]
+            for (row, at), case in cases.items()
+        }
+
     def _conditions(self, responses: Sequence[Response], rules: Sequence[Rule]) -> list[list[Cell]]:
         """True where a rule applies, None where it does not, and else why that is unknown."""
+        if not any(rule.when for rule in rules):
+            return [[True] * len(rules)] * len(responses)
         stated = conditions_of(rules)
         unwritten = Template("judge/condition").text(part="reply") if stated else ""
-        bare = [Response(each.prompt, unwritten) for each in responses]
-        judged = self._by_model(bare, [[*stated.values()]] * len(bare))
+        bare = [Response(_others_words(each), unwritten) for each in responses]
+        judged = self._by_model(bare, [[*stated.values()]] * len(bare), {})
 
-        def holds(when: str | Check | None, response: Response, found: dict[str, Answer]) -> Cell:
-            if when is None:
+        def holds(rule: Rule, response: Response, found: dict[str, Answer]) -> Cell:
+            if (when := rule.when) is None:
                 return True
-            asked = last_user_message(response.prompt)
-            cell = _checked(when, asked) if isinstance(when, Check) else found[when][0]
+            if isinstance(when, str):
+                cell = found[when][0]
+            elif rule.covers == "answer":
+                cell = scopes.on_any(when, [last_user_message(response.context)])
+            else:
+                later = [turn.text for turn in response.rollout if turn.role == "user"]
+                cell = scopes.on_any(when, [last_user_message(response.prompt), *later])
             if cell is None or isinstance(cell, str):
                 return f"its condition is unknown: {cell}"
             return True if cell > DEFAULT_THRESHOLD else None
 
         by_wording = (dict(zip(stated, row, strict=True)) for row in judged)
         return [
-            [holds(rule.when, response, found) for rule in rules]
+            [holds(rule, response, found) for rule in rules]
             for response, found in zip(responses, by_wording, strict=True)
         ]
 
     def _by_model(
-        self, responses: Sequence[Response], wanted: Sequence[Sequence[Rule]]
+        self,
+        responses: Sequence[Response],
+        wanted: Sequence[Sequence[Rule]],
+        known: dict[str, Answer],
     ) -> list[list[Answer]]:
         """Each response's wanted rules. A key is a conversation's hash, then a rule's."""
         by_identity = {id(rule): rule for row in wanted for rule in row}  # Hashing a rule is slow.
-        rule_keys = {identity: self._key(rule) for identity, rule in by_identity.items()}
+        rule_keys = {identity: self.key(rule) for identity, rule in by_identity.items()}
         rules = {rule_keys[identity]: rule for identity, rule in by_identity.items()}
         keys = [[rule_keys[id(rule)] for rule in row] for row in wanted]
-        hashes = [digest(r.messages) if row else "" for r, row in zip(responses, keys, strict=True)]
-        asked = dict(zip(hashes, zip(responses, keys, strict=True), strict=True))
+        hashes = [
+            self.key_prefix + digest(r.messages) if row else ""
+            for r, row in zip(responses, keys, strict=True)
+        ]
+        asked: dict[str, tuple[Response, list[str]]] = {}
+        for conversation, response, row in zip(hashes, responses, keys, strict=True):
+            asked.setdefault(conversation, (response, []))[1].extend(row)
 
-        known: dict[str, Answer] = {}
         if rules and self.cache and self.reads_cache:
             known |= self.cache.read([h + key for h, (_, row) in asked.items() for key in row])
         lacking = defaultdict(list)
@@ -134,24 +209,24 @@ class RuleJudge:
             self.cache.write({key: (p, cut) for key, p, cut in found if isinstance(p, float | int)})
         return answers
 
-    def _key(self, rule: Rule) -> str:
+    def key(self, rule: Rule) -> str:
         framing = "condition" if isinstance(rule, Condition) else "fault" if rule.is_fault else None
         framed = [Template(f"judge/{framing}").hash] if framing else []
         return digest([self.fingerprint, self.cached_as(rule.text), *framed])
 
 
-def _settled(rule: Rule, reply: str) -> Answer | None:
-    """None where a model must be asked."""
-    if not (reply.strip() or rule.is_fault):  # Or silence would pass every "avoid X" rule.
-        return 0.0, False
-    return (_checked(rule.check, reply), False) if rule.check else None
+def _text(row: int, part: Response) -> _Text:
+    return row, len(part.prompt), part.text
 
 
-def _checked(check: Check, text: str) -> Cell:
-    try:
-        return float(check.passes(text))
-    except TimeoutError as error:
-        return str(error)
+def _kind(rule: Rule) -> tuple[bool, bool]:
+    return rule.covers == "answer", rule.is_fault
+
+
+def _others_words(response: Response) -> Messages:
+    """The policy must not be able to talk a rule's condition away."""
+    later = response.context[len(response.prompt) :]
+    return response.prompt + tuple(each for each in later if each["role"] != "assistant")
 
 
 def _notes(reply: str, rules: Sequence[Rule], cells: Sequence[Cell]) -> dict[str, str]:

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from autorule.core.chat import Response
+from autorule.core.conversation import Response
 from autorule.core.errors import UsageError
 from autorule.core.files import digest
 from autorule.core.logs import logger
 from autorule.core.readers import Source, name_of, read_records
 from autorule.core.readers.cells import number, plain
 from autorule.core.schema import suggestion
-from autorule.data import to_response
+from autorule.data.replies import response_in
 from autorule.rules import Rule, RuleSet
 
 FEWEST_ROWS = 10
@@ -41,7 +41,7 @@ class Labels:
         responses, rows, places = [], [], []
         for where, row in read_records(source, "prompt", "response"):
             if not np.isnan(values := names.labels_of(row, where)).all():
-                responses.append(to_response(row["prompt"], row["response"], where))
+                responses.append(response_in(row, where))
                 rows.append(values)
                 places.append(where)
         if names.unused:
@@ -117,7 +117,14 @@ class _Names:
                         f"{suggestion(str(name), self._ids)}"
                     )
             return values
-        for name in row.keys() - {"prompt", "response"}:
+        for name in row.keys() - {
+            "prompt",
+            "response",
+            "system",
+            "system_prompt",
+            "input",
+            "context",
+        }:
             if (at := self._find(name, where)) is None:
                 self.unused.add(name)
             else:

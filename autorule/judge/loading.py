@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from autorule.core.chat import ChatEncoder, Response
+from autorule.core import migrations
+from autorule.core.chat import ChatEncoder
 from autorule.core.config import JudgeConfig
-from autorule.core.errors import AutoRuleError, collecting_incomplete
+from autorule.core.conversation import Response
+from autorule.core.errors import AutoRuleError, UsageError, collecting_incomplete
 from autorule.core.files import digest
 from autorule.core.hardware import Detect
 from autorule.core.logs import logger
@@ -74,17 +76,39 @@ def load_judge(
         is_generative=not is_entailment,
         cached_as=statements.cached_as if is_entailment else str,
     )
-    if settings.startup_check:
-        vllm = endpoint if endpoint and endpoint.is_vllm else None
-        with collecting_incomplete(), dry_run.step("start-up check"):  # No result depends on these.
-            _try_known_cases(
-                _at_its_url(judge, settings) if endpoint and not vllm else back_end, vllm
-            )
-    return judge
+    vllm = endpoint if endpoint and endpoint.is_vllm else None
+    if endpoint and not (kind is VllmJudge and endpoint.serves_a_hub_model):
+        judge = _of_its_server(judge, settings, endpoint.model)
+    if not settings.startup_check:
+        return judge
+    with collecting_incomplete(), dry_run.step("start-up check"):  # No result depends on these.
+        checked = _at_its_url(judge, settings) if endpoint and not vllm else back_end
+        return replace(judge, has_failed_check=not _passes_known_cases(checked, vllm))
+
+
+def require_passed_check(judge: RuleJudge) -> None:
+    if judge.has_failed_check:
+        raise UsageError(
+            "The judge failed its start-up check, so the policy would learn from wrong verdicts. "
+            "Name a stronger --judge. If `autorule judge check` shows that it reads your rules, "
+            "set judge.startup_check=false."
+        )
+
+
+def _of_its_server(judge: RuleJudge, settings: JudgeConfig, name: str) -> RuleJudge:
+    """Two servers may list one name for two models, so each has its own verdicts."""
+    if judge.cache:
+        (case, _), rules = _known_cases(for_vllm=False)
+        checks = judge.cache.keys_from(conversation := digest(case.messages))
+        own = {conversation + _at_its_url(judge, settings).key(rule) for rule in rules} & checks
+        if migrations.owns_verdicts_by_name(str(settings.url), name, len(own), len(checks)):
+            return judge
+    fingerprint = digest([judge.fingerprint, settings.url, name])
+    return replace(judge, fingerprint=fingerprint, key_prefix="@")
 
 
 def _at_its_url(judge: RuleJudge, settings: JudgeConfig) -> RuleJudge:
-    """A host may charge, so it is not checked twice. Another under the same name is."""
+    """A host may charge, so it is not checked twice."""
     return replace(judge, fingerprint=digest([judge.fingerprint, settings.url]))
 
 
@@ -141,7 +165,9 @@ def _distilled(
     if dry_run.current():
         return RuleJudge(_Unloaded(student, fallback))
     on = hardware().with_int8(settings.int8)
-    return RuleJudge(DistilledJudge(source, student, settings, on, fallback))
+    has_failed = bool(fallback and fallback.has_failed_check)
+    back_end = DistilledJudge(source, student, settings, on, fallback)
+    return RuleJudge(back_end, has_failed_check=has_failed)
 
 
 @dataclass
@@ -151,6 +177,9 @@ class _Unloaded:
     student: Student
     fallback: RuleJudge | None
     cache_name: str = ""
+
+    def reads_whole(self, response: Response, rules: Sequence[Rule]) -> bool:
+        return True
 
     def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
         dry_run.note("A distilled judge is free, and is not counted.")
@@ -187,7 +216,7 @@ def _local(settings: JudgeConfig, detect: Detect) -> _Choice:
     return CausalJudge, details, load
 
 
-def _try_known_cases(judge: Judge | RuleJudge, vllm: Endpoint | None) -> None:
+def _passes_known_cases(judge: Judge | RuleJudge, vllm: Endpoint | None) -> bool:
     """Raises if the judge is not answering the question at all."""
     before = prefix_cache_counters(vllm) if vllm else (0, 0)
     verdicts = judge.judge(*_known_cases(vllm is not None))
@@ -211,6 +240,7 @@ def _try_known_cases(judge: Judge | RuleJudge, vllm: Endpoint | None) -> None:
         logger.warning(
             "the judge cannot tell plainly true rules from false ones. Name a stronger --judge."
         )
+    return bool(right >= _FEWEST_RIGHT)
 
 
 def expected_tokens(

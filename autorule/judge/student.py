@@ -27,6 +27,7 @@ class Student(Schema):
     base: str
     teacher: str | None = None
     labels: str | None = None  # A hash of the labelled conversations.
+    prompts: tuple[str, ...] | None = None  # Hashes of its training prompts, from `data.groups`.
 
     @classmethod
     def of(cls, source: Pretrained) -> "Student | None":

@@ -8,7 +8,7 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from autorule.core.chat import Message, Response
+from autorule.core.conversation import Message, Response
 from autorule.core.logs import logger
 from autorule.rules import Rule
 
@@ -34,7 +34,7 @@ class Verdicts:
     ) -> None:
         self.rules = tuple(rules)
         self.cells = [[finite(cell) for cell in row] for row in cells]
-        self.shortened = list(shortened)  # For each response: was it cut to fit the judge?
+        self.shortened = list(shortened)  # For each response: did a model miss a part of it?
         self.notes = list(notes) or [{} for _ in cells]  # Why a check failed, by rule id.
         self.checklists = list(checklists) or [None] * len(cells)  # Each one's own, as one row.
         flat, shape = [cell for row in self.cells for cell in row], (len(cells), len(self.rules))
@@ -125,6 +125,10 @@ class Judge(Protocol):
     cache_name: str  # Hashed into every stored verdict's key, so it never changes.
 
     def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts: ...
+
+    def reads_whole(self, response: Response, rules: Sequence[Rule]) -> bool:
+        """Would it read all of this reply, in one piece?"""
+        ...
 
 
 @runtime_checkable

@@ -17,7 +17,7 @@ from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.logs import process_count
 from autorule.llm.replies import MALFORMED, Reply, price_key, usage
 
-_GO_ON = "Every answer so far is saved, and the same command continues."
+_SURCHARGE_MARGIN = 2  # Reasoning that no limit bounds varies from call to call.
 
 
 class BudgetError(AutoRuleError):
@@ -77,6 +77,12 @@ class Budget:
         # By role, once it has answered: the most that it has charged above a call's bound.
         self._surcharges: dict[str, float] = {}
         self._settled = threading.Condition()
+        self.how_to_go_on = "Every answer so far is saved, and the same command continues."
+
+    def note_unsaved(self, cause: str) -> None:
+        self.how_to_go_on = (
+            f"The verdicts so far are not kept, since {cause}, so a rerun pays for them again."
+        )
 
     @property
     def is_capped(self) -> bool:
@@ -115,7 +121,9 @@ class Budget:
                 spent.unreported += not bill.is_reported
                 if price:
                     spent.cost = (spent.cost or 0) + (cost := price.of(bill.read, bill.written))
-                    self._surcharges[role] = max(self._surcharges.get(role, 0), cost - bound)
+                    self._surcharges[role] = max(
+                        self._surcharges.get(role, 0), _SURCHARGE_MARGIN * (cost - bound)
+                    )
                 self._settled.notify_all()
 
     def _reserve(self, role: str, bound: float) -> float:
@@ -134,12 +142,12 @@ class Budget:
             if not self._reserved:
                 raise BudgetError(
                     f"Stopped before --max-cost: {money(max(left, 0))} is left, and the next call "
-                    f"could cost {money(most)}. {_GO_ON}"
+                    f"could cost {money(most)}. {self.how_to_go_on}"
                 )
             self._settled.wait()
         calls = sum(each.calls for each in self.spent.values())
         if self._max_calls is not None and calls >= self._max_calls:
-            raise BudgetError(f"Stopped at --max-calls, after {calls:,} calls. {_GO_ON}")
+            raise BudgetError(f"Stopped at --max-calls, after {calls:,} calls. {self.how_to_go_on}")
         self._reserved.append(most)
         return most
 

@@ -11,8 +11,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from autorule.core.chat import Message
 from autorule.core.config import Price
+from autorule.core.conversation import Message
 from autorule.core.logs import logger
 from autorule.core.tables import Tabular
 

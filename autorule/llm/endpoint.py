@@ -1,5 +1,6 @@
 """The one HTTP client, with the one retry layer, for OpenAI-compatible servers."""
 
+import ipaddress
 import math
 import os
 import queue
@@ -10,14 +11,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import httpx
 import tenacity
 
+from autorule.core import secrets
 from autorule.core.config import ServedModelConfig
 from autorule.core.errors import TEMPORARY, AutoRuleError, RequestError, UsageError, first_line
 from autorule.core.files import digest, parse_json
-from autorule.core.logs import logger
+from autorule.core.logs import warn_once
 from autorule.core.schema import merged
 from autorule.llm import budget
 from autorule.llm.replies import MALFORMED, PassingError, Reply, flag
@@ -28,7 +31,7 @@ _FEWEST_FAILURES_OF_AN_OUTAGE = 8
 _BACKOFF = tenacity.wait_random_exponential(multiplier=0.5, max=30)
 _DEPLOYMENT = re.compile(r"/openai/deployments/([^/?]+)")
 
-_warn_once = cache(logger.warning)  # Each stage opens its endpoints again.
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _ssl_context = cache(httpx.create_ssl_context)  # Reading the certificates is slow.
 T = TypeVar("T")
 R = TypeVar("R")
@@ -40,6 +43,8 @@ class Endpoint:
     def __init__(self, config: ServedModelConfig, role: str) -> None:
         self._config, self.role, self.price = config, role, config.price
         self._key = config.api_key(role)
+        self.extra_body, keys = secrets.resolved(config.extra_body, role)
+        self._keys = (self._key, *keys)
         self._budget = budget.current()  # Now, since worker threads have contexts of their own.
         self._budget.admit(role, config.price)
         self.urls = (str(config.url), *config.replicas)
@@ -52,6 +57,7 @@ class Endpoint:
             headers=headers if self._key else {},
             timeout=_CONNECT_SECONDS,
             verify=_ssl_context(),
+            mounts=past_proxies(self.urls),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=config.concurrency),
         )
 
@@ -81,7 +87,7 @@ class Endpoint:
             return cards.get(name, {"id": name})
         (only,) = cards.values()
         if _bare(name) != _bare(str(only["id"])):
-            _warn_once(
+            warn_once(
                 f"{reply.url} lists only {only['id']}, but the {self.role} is named {name}, and "
                 f"its answers are recorded under that name. If they differ, fix {flag(self.role)}."
             )
@@ -94,6 +100,11 @@ class Endpoint:
     @property
     def is_vllm(self) -> bool:
         return _is_vllm(self.card)
+
+    @property
+    def serves_a_hub_model(self) -> bool:
+        """vLLM says what it loaded. A Hub id means one model everywhere, and a path does not."""
+        return self.is_vllm and bool(_HUB_ID.fullmatch(str(self.card.get("root"))))
 
     @property
     def is_llama_cpp(self) -> bool:
@@ -118,7 +129,7 @@ class Endpoint:
             raise RequestError(failing[-1])
         ranked = sorted(self.urls, key=lambda url: digest([url, affinity]))
         deadline = time.monotonic() + config.total_seconds
-        whole = merged({"model": self.model, **body}, config.extra_body)
+        whole = merged({"model": self.model, **body}, self.extra_body)
         sent = {name: value for name, value in whole.items() if value is not None}
 
         def attempt() -> Any:
@@ -215,7 +226,25 @@ class Endpoint:
         except httpx.HTTPError as error:
             raise PassingError(f"no answer from the server: {first_line(error)}") from error
         text = content.decode(errors="replace")
-        return Reply(url, reply.status_code, reply.headers, text, self._key)
+        return Reply(url, reply.status_code, reply.headers, text, self._keys)
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return f".{host}".endswith(".localhost")
+
+
+def is_local(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    return is_loopback(host) or host in ("0.0.0.0", "::")
+
+
+def past_proxies(urls: Sequence[str]) -> dict[str, None]:
+    """httpx's mounts. A proxy would get the text and the key, and could not reach this machine."""
+    return {
+        f"{parts.scheme}://{parts.netloc}": None for parts in map(urlsplit, filter(is_local, urls))
+    }
 
 
 def _address(url: str, route: str) -> str:

@@ -2,18 +2,20 @@
 arrives, so that a rerun asks only what is left.
 """
 
+import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any, Protocol
 
-from autorule.core.chat import Message
+from autorule.core.conversation import Message, Turn
 from autorule.core.errors import note_incomplete
 from autorule.core.files import append_jsonl, digest, recover_jsonl, write_jsonl
 from autorule.core.logs import progress_bar
+from autorule.core.markup import read_reply
 from autorule.llm import dry_run
 
 OnToken = Callable[[], None]  # Told of each token that is written in this process.
@@ -31,9 +33,13 @@ class Sampling:
     seed: int = 0
     thinking: bool | None = None  # For a model that can do either. None leaves it to the model.
     thinking_tokens: int | None = None  # A chain is closed here, and the answer must follow.
+    template_kwargs: str | None = None  # For the chat template, as JSON.
+
+    def with_template_kwargs(self, given: Mapping[str, Any]) -> "Sampling":
+        return replace(self, template_kwargs=json.dumps(given, sort_keys=True) if given else None)
 
     @property
-    def key(self) -> dict[str, float]:
+    def key(self) -> dict[str, Any]:
         """What an answer is saved under. Unset fields are left out, so a new one moves none."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
@@ -45,6 +51,22 @@ class Generation:
     cut_short: bool = False  # It reached the token limit.
     error: str | None = None  # Why there is no output.
     tokens: tuple[int, int] = (0, 0)  # Read and written, where the model says.
+    shows_reasoning: bool = False  # As `Turn.shows_thinking`.
+
+    @classmethod
+    def of(cls, turn: Turn, cut_short: bool, tokens: tuple[int, int]) -> "Generation":
+        text = "\n".join(each.message["content"] for each in (*turn.steps, turn)).strip()
+        reasoning = "\n".join(each.thinking for each in (*turn.steps, turn)).strip()
+        return cls(text, reasoning, cut_short, None, tokens, turn.shows_thinking)
+
+    @property
+    def turn(self) -> Turn:
+        turn = read_reply(self.text)
+        if not self.reasoning:
+            return turn
+        return turn._replace(
+            thinking=self.reasoning, shows_thinking=self.shows_reasoning, marked_by="field"
+        )
 
 
 class LanguageModel(Protocol):
@@ -98,14 +120,18 @@ class UnreadableError(ValueError):
 
 
 def whole(answer: Generation) -> Row:
-    return {"text": answer.text, "reasoning": answer.reasoning, "cut_short": answer.cut_short}
+    row = {"text": answer.text, "reasoning": answer.reasoning, "cut_short": answer.cut_short}
+    return row | ({"shows_reasoning": True} if answer.shows_reasoning else {})
 
 
 def generation(row: Row | str) -> Generation:
     """The reverse of `whole`."""
     if isinstance(row, str):
         return Generation(error=row)
-    return Generation(row["text"], row.get("reasoning", ""), row["cut_short"])
+    shows = row.get("shows_reasoning", False)
+    return Generation(
+        row["text"], row.get("reasoning", ""), row["cut_short"], shows_reasoning=shows
+    )
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Generate with a transformers model in this process."""
 
+import json
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import torch
 from transformers import LogitsProcessorList
 
-from autorule.core.chat import THINK_CLOSE, THINK_OPEN, ChatEncoder, Message, split_thinking
+from autorule.core.chat import ChatEncoder, thinking_switch
+from autorule.core.conversation import THINK_CLOSE, THINK_OPEN, Message
 from autorule.core.hardware import Hardware
+from autorule.core.markup import ReplyFormat
 from autorule.core.models import Pretrained, by_length, context_length, load_for_inference
 from autorule.llm import continuous
 from autorule.llm.generation import Generation, OnToken, Sampling
@@ -33,7 +36,9 @@ class LocalModel:
         self._batch_size = batch_size
         self._context = context_length(self._model.config, self._encoder.tokenizer)
         self._stop_ids = end_of_turn_ids(self._model, self._encoder.tokenizer)
-        self._end_of_thinking = self._encoder.tokens(f"\n{THINK_CLOSE}\n")
+        self._format = ReplyFormat(self._encoder)
+        self._markers = self._format.markers or (THINK_OPEN, THINK_CLOSE)
+        self._end_of_thinking = self._encoder.tokens(f"\n{self._markers[1]}\n")
         self._is_continuous = hardware.device == "cpu" and supports_tree_attention(self._model)
         if self._is_continuous:
             self._model.set_attn_implementation(continuous.ATTENTION)
@@ -46,7 +51,7 @@ class LocalModel:
     ) -> Iterator[tuple[int, Generation]]:
         prompts = {}
         for index, messages in enumerate(conversations):
-            tokens = self._encoder.tokens(self._prompt(messages, sampling.thinking))
+            tokens = self._encoder.tokens(self._prompt(messages, sampling))
             if len(tokens) < self._context:
                 prompts[index] = tokens
             else:
@@ -57,16 +62,18 @@ class LocalModel:
             for index, output in decode(prompts, sampling, on_token):
                 yield index, self._read(prompts[index], output)
 
-    def _prompt(self, messages: Sequence[Message], thinking: bool | None) -> str:
-        render = partial(self._encoder.render, messages, for_reply=True)
-        if thinking is None:
+    def _prompt(self, messages: Sequence[Message], sampling: Sampling) -> str:
+        given = json.loads(sampling.template_kwargs or "{}")
+        render = partial(self._encoder.render, messages, for_reply=True, **given)
+        if sampling.thinking is None:
             return render()
-        on, off = render(enable_thinking=True), render(enable_thinking=False)
-        if not thinking:
+        on, off = (render(**thinking_switch(is_on)) for is_on in (True, False))
+        if not sampling.thinking:
             return off
         # A model that may think sometimes answers at once, unless its block is opened for it.
-        can_skip = off.rstrip().endswith(THINK_CLOSE) and not on.rstrip().endswith(THINK_OPEN)
-        return f"{on}{THINK_OPEN}\n" if can_skip else on
+        opening, closing = self._markers
+        can_skip = off.rstrip().endswith(closing) and not on.rstrip().endswith(opening)
+        return f"{on}{opening}\n" if can_skip else on
 
     def _decode_continuously(
         self, prompts: _Prompts, sampling: Sampling, on_token: OnToken
@@ -124,20 +131,18 @@ class LocalModel:
         budget, closing = sampling.thinking_tokens, self._end_of_thinking
         if budget is None or not budget <= len(output) < budget + len(closing):
             return None
-        text = self._text(prompt, output[:budget])
-        is_open = text.lstrip().startswith(THINK_OPEN) and THINK_CLOSE not in text
+        text = self._opening(prompt) + self._encoder.tokenizer.decode(output[:budget])
+        is_open = text.lstrip().startswith(self._markers[0]) and self._markers[1] not in text
         return closing[len(output) - budget] if is_open else None
 
-    def _text(self, prompt: list[int], output: list[int]) -> str:
-        """Some templates open the think block in the prompt."""
-        decode = partial(self._encoder.tokenizer.decode, clean_up_tokenization_spaces=False)
-        opened = THINK_OPEN if decode(prompt[-8:]).rstrip().endswith(THINK_OPEN) else ""
-        return opened + decode(output)
+    def _opening(self, prompt: list[int]) -> str:
+        ending = self._encoder.tokenizer.decode(prompt[-16:], clean_up_tokenization_spaces=False)
+        return self._format.opening_in(ending)
 
     def _read(self, prompt: list[int], output: list[int]) -> Generation:
         end = next((at for at, token in enumerate(output) if token in self._stop_ids), None)
-        reasoning, text = split_thinking(self._text(prompt, output[:end]))
-        return Generation(text, reasoning, end is None, tokens=(len(prompt), len(output[:end])))
+        turn = self._format.read(output[:end], self._opening(prompt))
+        return Generation.of(turn, end is None, (len(prompt), len(output[:end])))
 
 
 def _sample(logits: torch.Tensor, temperature: float) -> int:

@@ -3,16 +3,18 @@
 import json
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import Any
 
+from autorule.core import secrets
 from autorule.core.errors import AutoRuleError, RequestError
 
 # What a reply of the wrong shape raises when it is indexed.
 MALFORMED = (LookupError, TypeError, AttributeError, ValueError, OverflowError, RecursionError)
 
+_SEARCHED_FOR_KEYS = 10_000
 _BAD_KEY = re.compile(r"invalid_api_key|api key not valid", re.IGNORECASE)
 _NO_CREDIT = re.compile(
     r"insufficient[_ ](quota|balance|credits)|balance is too low", re.IGNORECASE
@@ -43,7 +45,7 @@ class Reply:
     status: int
     headers: Mapping[str, str]
     text: str
-    key: str
+    keys: Sequence[str]  # Kept out of its messages.
 
     def answer(self, role: str) -> Any:
         """The JSON body. Raises as `Endpoint.post` describes."""
@@ -84,8 +86,8 @@ class Reply:
             raise AutoRuleError(f"{refusal}. Add credit and run it again.")
 
     def __str__(self) -> str:
-        text = self.text.replace(self.key, "[key]") if self.key else self.text
-        return f"HTTP {self.status}: {' '.join(text.split())[:300]}"
+        text = secrets.hidden(self.text[:_SEARCHED_FOR_KEYS], self.keys)
+        return f"HTTP {self.status}: {' '.join(text[:2000].split())[:300]}"
 
     def _retry_after(self) -> float:
         """In seconds, or as a date."""
@@ -101,8 +103,14 @@ class Reply:
 def usage(reply: Any) -> tuple[int, int]:
     """The tokens read and written, or 0 where the server does not say."""
     counts = reply.get("usage") if isinstance(reply.get("usage"), dict) else {}
-    read, written = (counts.get(name) for name in ("prompt_tokens", "completion_tokens"))
-    return read if type(read) is int else 0, written if type(written) is int else 0
+    details = counts.get("completion_tokens_details")
+    counts = {**(details if isinstance(details, dict) else {}), **counts}
+    read, written, total, reasoning = (
+        found if type(found := counts.get(f"{name}_tokens")) is int else 0
+        for name in ("prompt", "completion", "total", "reasoning")
+    )
+    # Some providers bill for reasoning, and leave it out of the completion's count.
+    return read, max(written + reasoning * (reasoning > written), total - read)
 
 
 def price_key(role: str) -> str:

@@ -1,14 +1,17 @@
 """Chat completions, as each provider happens to speak them."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from autorule.core.chat import COMMON_CONTROL_TOKENS, Message, defuse_messages, split_thinking
-from autorule.core.errors import RequestError
+from autorule.core.chat import COMMON_CONTROL_TOKENS, defuse_messages
+from autorule.core.conversation import Message
+from autorule.core.errors import RequestError, UsageError
 from autorule.core.logs import logger
+from autorule.core.messages import to_turn
 from autorule.core.words import fewest_tokens
 from autorule.llm.endpoint import Endpoint
 from autorule.llm.generation import Generation, OnToken, Sampling
@@ -16,7 +19,6 @@ from autorule.llm.replies import MALFORMED, RejectedError, usage
 
 _SMALLEST_CONTEXT = 256
 _DROPPABLE = ("temperature", "thinking_token_budget")
-_THINKING_PARTS = ("thinking", "reasoning")
 # A model that may think sometimes answers at once, unless its block is opened for it.
 _OPEN_THINKING = {
     "begun": [{"role": "assistant", "content": "", "reasoning_content": "\n"}],
@@ -109,6 +111,8 @@ class EndpointModel:
     def _one(self, messages: Sequence[Message], sampling: Sampling) -> Generation:
         parameters = {"max_tokens": sampling.max_tokens, "temperature": sampling.temperature}
         parameters |= self._client.thinking(sampling.thinking, sampling.thinking_tokens)
+        if sampling.template_kwargs:
+            parameters["chat_template_kwargs"] = json.loads(sampling.template_kwargs)
         ask = partial(self._client.complete, messages, messages, **parameters)
         try:
             if sampling.thinking and self._skips_thinking:
@@ -128,33 +132,8 @@ class EndpointModel:
 def read_generation(reply: Any) -> Generation:
     choice = reply["choices"][0]
     message = choice.get("message", {}) if choice.get("logprobs") else choice["message"]
-    parts = _parts(message.get("content"))
-    inline, text = split_thinking(_joined([part for part in parts if not _is_thinking(part)]))
-    reasoning = (
-        _joined(message.get("reasoning") or message.get("reasoning_content"))
-        or _joined(message.get("reasoning_details"))
-        or _joined([part for part in parts if _is_thinking(part)])
-        or inline
-    )
-    cut_short = choice.get("finish_reason") == "length"
-    return Generation(text, reasoning.strip(), cut_short, tokens=usage(reply))
-
-
-def _parts(content: Any) -> list[Any]:
-    """From text, null, or a list of parts."""
-    return content if isinstance(content, list) else [{"text": content}]
-
-
-def _is_thinking(part: dict[str, Any]) -> bool:
-    return str(part.get("type")).startswith(_THINKING_PARTS) or part.get("thought") is True
-
-
-def _joined(content: Any) -> str:
-    """A thinking part holds its text under its own name, perhaps as more parts."""
-    texts = (
-        _joined(inner)
-        if (inner := part.get("thinking") or part.get("reasoning"))
-        else part.get("text")
-        for part in _parts(content)
-    )
-    return "".join(text or "" for text in texts).encode(errors="replace").decode()
+    try:
+        turn = to_turn({"content": None, **message, "role": "assistant"}, "", between_parts="")
+    except UsageError as error:
+        raise ValueError(error) from None
+    return Generation.of(turn, choice.get("finish_reason") == "length", usage(reply))

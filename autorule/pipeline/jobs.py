@@ -6,7 +6,7 @@ Stages run in order under the run's lock, and those that are already finished ar
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,7 +14,8 @@ from typing import Any
 
 from autorule.core import migrations
 from autorule.core.config import Config
-from autorule.core.errors import AutoRuleError, UsageError, collecting_incomplete
+from autorule.core.errors import UsageError, collecting_incomplete
+from autorule.core.files import digest
 from autorule.core.hardware import Launcher
 from autorule.core.logs import is_main_process, logger
 from autorule.core.models import hide_brief_progress_bars, release_memory
@@ -23,12 +24,12 @@ from autorule.curation.inspection import Power
 from autorule.data import Splits, dataset_name, load_splits
 from autorule.judge import judge_identity
 from autorule.llm import Endpoint, dry_run
+from autorule.pipeline.readiness import MAKE_THE_REWARD, require_sound_reward
 from autorule.pipeline.settings import check_split, save_config, save_split
 from autorule.pipeline.stages import TABLE, TRAINING, Stage
 from autorule.report import write_model_card
+from autorule.reward.reward import Calibration
 from autorule.rules import RuleSet, ruleset
-
-_MAKE_THE_REWARD = ("extract", "select", "distill")
 
 
 def load_data(config: Config, rows: Any = None) -> Splits:
@@ -50,7 +51,15 @@ def run_for(name: str, config: Config, splits: Splits | None, out: str | None) -
         return Run(out)
     subject = splits.name if splits else dataset_name(config.eval.source or "prompts")
     fingerprint = TABLE[name].build(config, splits, Run(".")).fingerprint()
-    return Run(f"runs/{name}-{subject}-{fingerprint.hash[:8]}")
+    run = Run(f"runs/{name}-{subject}-{fingerprint.hash[:8]}")
+    # Two servers may list one name for two models.
+    if run.stage(name).finished and _servers(Config.load(run.config)) != _servers(config):
+        return Run(f"{run.path}-{digest(_servers(config))[:4]}")
+    return run
+
+
+def _servers(config: Config) -> list[str | None]:
+    return [config.teacher.url, config.judge.url, config.reward_model.url, config.evaluator.url]
 
 
 def run_one(name: str, config: Config, splits: Splits | None, run: Run) -> None:
@@ -129,6 +138,8 @@ def plan_training(
     _upgrades(names, config, accept_changes)
     splits, run = load_data(config, rows), Run(str(config.out))
     check_split(run, splits, config)
+    if "grpo" in names:
+        require_sound_reward(config, run, accept_changes, {"distill"} & set(names))
     stages = {name: TABLE[name].build(config, splits, run, launcher) for name in names}
     return {name: each.plan() for name, each in stages.items()}
 
@@ -232,13 +243,12 @@ class Runner:
                 if self.splits and is_own_data:
                     save_split(self.run, self.splits)
 
-            untried: set[str] = set()  # Stages that, if incomplete, have had no second chance.
+            if "grpo" in names[1:]:
+                require_sound_reward(stages["grpo"][1], self.run, self.accept_changes, names)
             for number, name in enumerate(names, 1):
                 title = f"[{number}/{len(names)}] {name}"
                 if name == "grpo":
-                    self._require_whole_rules(untried)
-                if not self.run.stage(name).finished:
-                    untried.add(name)
+                    require_sound_reward(stages[name][1], self.run, self.accept_changes)
                 self._execute_one(name, title, *stages.pop(name), remember)
                 if is_main_process():
                     self.after(name, self.run)
@@ -264,7 +274,7 @@ class Runner:
     def _complete(
         self, name: str, stage: Stage, fingerprint: Fingerprint, folder: StageFolder
     ) -> None:
-        if is_main_process() and folder.unanswered and name in _MAKE_THE_REWARD:
+        if is_main_process() and folder.unanswered and name in MAKE_THE_REWARD:
             for later in _built_on(name):
                 self.run.stage(later).reopen()
         with collecting_incomplete() as found:
@@ -278,16 +288,6 @@ class Runner:
                 f"{name} is incomplete: {missed} answers were lost to an outage. "
                 "Run the same command again, and it asks only for those."
             )
-
-    def _require_whole_rules(self, untried: Collection[str]) -> None:
-        """Training cannot be mended afterwards. What outlasts a rerun must not block it."""
-        for name in _MAKE_THE_REWARD:
-            if self.run.stage(name).unanswered and not self.run.stage("grpo").has_work:
-                if name in untried:
-                    raise AutoRuleError(
-                        f"GRPO has not begun, since {name} is incomplete. Run the command again."
-                    )
-                logger.warning(f"{name} is still incomplete, and GRPO trains on what it has.")
 
     def is_needed(
         self, name: str, folder: StageFolder, fingerprint: Fingerprint, config: Config
@@ -319,8 +319,13 @@ class Runner:
                 f"{config.reward_model.model}, or other data for it. "
                 "To resume with the new reward, pass --accept-changes."
             )
+        if (
+            name == "rm" and not is_new and not grpo.has_work
+        ):  # It may never have been standardised.
+            is_raw = Calibration.load(self.run.calibration) == Calibration()
+            return is_raw or bool(folder.unanswered)
         is_needed = folder.needs_running(fingerprint, accept_changes=self.accept_changes)
-        is_settled = name in _MAKE_THE_REWARD and folder.unanswered and grpo.has_work
+        is_settled = name in MAKE_THE_REWARD and folder.unanswered and grpo.has_work
         return is_needed and not is_settled
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from autorule.core import resources
+from autorule.core import migrations, resources, secrets
 from autorule.core.config import FORM_TERMS, Config, RewardConfig, read_settings
 from autorule.core.errors import UsageError
 from autorule.core.files import read_versioned, write_atomic, write_json
@@ -117,7 +117,9 @@ def save_config(run: Run, config: Config, running: Collection[str], keeps_data: 
         values["rules"] = before.get("rules")
     values = _with_paths(values, lambda path: _absolute(path) if _exists(path) else path)
     values = {key: value for key, value in values.items() if value or key != "retired"}
-    write_atomic(run.config, dump_yaml({**values, "out": _absolute(run.path)}))
+    write_atomic(
+        run.config, dump_yaml({**secrets.as_variables(values), "out": _absolute(run.path)})
+    )
 
 
 def save_split(run: Run, splits: Splits) -> None:
@@ -162,7 +164,7 @@ def check_split(run: Run, splits: Splits, config: Config) -> bool:
 
 
 def _split_settings(config: Config) -> Values:
-    keys = ("select_share", "test_share", "max_select", "max_test")
+    keys = ("select_share", "test_share", "max_select", "max_test", "grouping")
     return {"seed": config.seed, **{f"data.{key}": getattr(config.data, key) for key in keys}}
 
 
@@ -207,7 +209,8 @@ def _with_training_defaults(own: Values, overrides: Mapping[str, Any], for_gpu: 
 
 def _relocated(run: Run) -> Values:
     """A path moves with the run if it lay inside it, or if it is now found only beside it."""
-    values = Config.load(run.config).model_dump(mode="json")
+    written = migrations.run_config(read_settings(run.config, {}))
+    values = Config.parse(written, str(run.config)).model_dump(mode="json")
     origin = _absolute(values["out"] or run.path)
 
     def follow(path: str) -> str:

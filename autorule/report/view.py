@@ -27,6 +27,8 @@ class RunView:
         self.unfinished = [n for n in STAGES if run.stage(n).path.is_dir() and n not in self.stages]
         self.unfinished += [f"{n} (incomplete)" for n in self.stages if run.stage(n).unanswered]
         self.audit, self.evaluation = self._metrics("audit"), self._metrics("eval")
+        if self.evaluation:
+            self.evaluation = migrations.eval_metrics(self.evaluation, _rows(run.eval_outputs))
         self.steps = _rows(run.stage("grpo").metrics_log)
         self.warnings = _rows(run.warnings)
 

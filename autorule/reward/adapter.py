@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from autorule.core import migrations
-from autorule.core.chat import Response
+from autorule.core.conversation import Response
 from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.logs import logger
 from autorule.data import to_response
@@ -45,9 +45,11 @@ class TrlReward(RuleReward):
             if retired := self._config.retired:
                 fix = "Remove those keys from the config, or set them to None in `overrides`."
                 raise migrations.refusal(migrations.grpo_changes(retired, {}, True), fix)
+            self.policy.adopt(getattr(log_metric, "__self__", None))  # TRL passes no trainer.
+            raw = [each if isinstance(each, str) else None for each in prompts]
             responses = [
-                self.form.as_sampled(response, ids, keeps_end=trainer_state is not None)
-                for response, ids in zip(responses, completion_ids, strict=True)
+                self.policy.as_sampled(response, ids, trainer_state is not None, prompt)
+                for response, ids, prompt in zip(responses, completion_ids, raw, strict=True)
             ]
         rewards, metrics = self._score_rollout(responses, columns)
         if log_metric:

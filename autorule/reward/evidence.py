@@ -7,13 +7,13 @@ from functools import cached_property
 import numpy as np
 
 from autorule.core import stats
-from autorule.core.chat import Response
+from autorule.core.conversation import Response
 from autorule.core.errors import UsageError
 from autorule.core.logs import check_failures, progress
-from autorule.core.stats import prompt_numbers
 from autorule.data import PreferencePair, Split, Splits
-from autorule.data.pairs import both_sides, position
+from autorule.data.pairs import both_sides, group_numbers, position
 from autorule.judge import Verdicts
+from autorule.judge.student import Student
 from autorule.llm import dry_run
 from autorule.reward import RuleReward
 from autorule.rules import Rule, RuleSet
@@ -53,7 +53,7 @@ class Evidence:
 
     @cached_property
     def prompts(self) -> np.ndarray:
-        return prompt_numbers([pair.prompt for pair in self.pairs])
+        return group_numbers(self.pairs)
 
     @cached_property
     def length_margins(self) -> np.ndarray:
@@ -75,7 +75,12 @@ class Holdout:
 
 
 def hold_out(
-    rules: RuleSet, splits: Splits, split: str, max_pairs: int, has_reward_model: bool
+    rules: RuleSet,
+    splits: Splits,
+    split: str,
+    max_pairs: int,
+    has_reward_model: bool,
+    student: Student | None,
 ) -> Holdout:
     origins = [each for each in (rules.provenance, rules.selection) if each and each.dataset]
     is_transfer = (
@@ -88,7 +93,13 @@ def hold_out(
     offered = [splits.test]
     for more in (splits.select, splits.train) if split == "all" else ():
         offered.append(more.first(max(0, max_pairs - sum(map(len, offered)))))
-    pairs = [pair for part in offered for pair in unseen(rules, splits, part, selected_too=True)]
+    new = [new_to_judge(part, student) for part in offered]
+    if any(offered) and not any(new):
+        raise UsageError(
+            f"The distilled judge was trained on every prompt of the {split} split, so no pair is "
+            "held out from it. Distil it on the train split alone, or give other pairs."
+        )
+    pairs = [pair for part in new for pair in unseen(rules, splits, part, selected_too=True)]
     if not pairs:
         raise UsageError(
             f"{splits} None of its {split} pairs is new to these rules, so there is nothing to "
@@ -97,25 +108,41 @@ def hold_out(
     return Holdout(pairs, split, is_transfer, sum(map(len, offered)) - len(pairs))
 
 
+def new_to_judge(split: Split, student: Student | None) -> Split:
+    """A distilled judge has learnt its training prompts' verdicts by heart."""
+    if not (student and (learnt := set(student.prompts or ()))):
+        return split
+    seen = {entry.group for entry in split.entries if not learnt.isdisjoint(entry.openings)}
+    return split.where(lambda entry: entry.group not in seen)
+
+
 def unseen(
     rules: RuleSet, splits: Splits, split: Split, *, selected_too: bool
 ) -> list[PreferencePair]:
     """With another seed or share, a split can hold pairs that the rules were made from."""
     sources, selection = _source_prompts(rules, splits), rules.selection
-    pairs = list(split.where(lambda entry: entry.position not in sources).pairs)
+    pairs = list(split.where(lambda entry: entry.group not in sources).pairs)
     same_data = selection and (
         sources or splits.is_from(selection.dataset, selection.dataset_revision)
     )
-    was_held_out = selection and selection.own_test and splits.has_own_test and split is splits.test
+    was_held_out = (
+        selection
+        and selection.own_test
+        and splits.has_own_test
+        and split.source is splits.test.source
+    )
     if selected_too and selection and same_data and not was_held_out:
         start, end = selection.positions
-        return [pair for pair in pairs if not start <= position(pair.prompt, selection.seed) <= end]
+        is_same_order = selection.by_group and selection.seed == splits.seed
+        places = [p.group if is_same_order else position(p.prompt, selection.seed) for p in pairs]
+        seen = {p.group for p, at in zip(pairs, places, strict=True) if start <= (at or 0) <= end}
+        return [pair for pair in pairs if pair.group not in seen]
     return pairs
 
 
 def _source_prompts(rules: RuleSet, splits: Splits) -> set[float]:
     cited = {pair for rule in rules.rules for pair in rule.pairs}
-    return {e.position for part in splits.parts.values() for e in part.entries if e.id in cited}
+    return {e.group for part in splits.parts.values() for e in part.entries if e.id in cited}
 
 
 def agreement(margin: np.ndarray, prompts: np.ndarray) -> stats.Estimate | None:

@@ -5,23 +5,21 @@ server find what a trainer finds. Where one cannot be taken, the error names the
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 
-from autorule.core.chat import ChatEncoder, Response, as_scored, split_thinking
 from autorule.core.config import Config
+from autorule.core.conversation import Response, as_scored
 from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.files import read_versioned, write_json
 from autorule.core.logs import is_main_process
-from autorule.core.models import Pretrained
 from autorule.core.run import FORMAT, Run
 from autorule.core.words import sentences, words
 from autorule.data import Splits, load_splits
 from autorule.reward.formula import Form
+from autorule.reward.policy import PolicyReader
 
 _MEASURED_PAIRS = 1000
 # Sampled text can come to fewer tokens when it is tokenised again, so near the limit counts too.
@@ -30,7 +28,8 @@ _LIMIT = "max_completion_length"
 
 
 class FormMeter:
-    def __init__(self, config: Config, splits: Splits | None) -> None:
+    def __init__(self, config: Config, splits: Splits | None, policy: PolicyReader) -> None:
+        self._policy = policy
         self._config, self._settings, self._splits = config, config.reward, splits
         self._run = Run(config.out) if config.out else None
         is_on = {
@@ -64,19 +63,6 @@ class FormMeter:
             is_known = np.array([each.is_truncated for each in responses], bool)
             form = form._replace(is_truncated=is_known | (sampled >= _NEARLY_FULL * self._limit))
         return form
-
-    def as_sampled(self, response: Response, ids: Sequence[int], keeps_end: bool) -> Response:
-        """With what only its token ids show. A trainer's ids keep the token that ends a reply."""
-        response = replace(response, sampled_tokens=len(ids))
-        if not (encoder := self._encoder):
-            return response
-        decode = encoder.tokenizer.decode
-        # A user's trainer may have another policy. TRL may have moved the thinking to a key.
-        text = decode(ids, skip_special_tokens=True)
-        if not all(part in text for part in split_thinking(response.text)):
-            return response
-        has_no_end = keeps_end and decode(ids[-1:]) == decode(ids[-1:], skip_special_tokens=True)
-        return replace(encoder.with_think_tags(response, ids), is_truncated=has_no_end)
 
     @cached_property
     def chosen_length(self) -> float:
@@ -113,42 +99,23 @@ class FormMeter:
 
     def _tokens(self, response: Response) -> int:
         """With the one that ends it."""
-        if encoder := self._encoder:
-            return len(encoder.tokens(response.text)) + 1
-        if response.sampled_tokens is None:
-            raise self._refusal("No policy is named.")
+        if encoder := self._policy.encoder:
+            return len(encoder.tokens(response.written)) + 1
+        if response.sampled_tokens is None or self._config.policy.model:
+            raise self._refusal(self._policy.problem)
         return response.sampled_tokens
 
     @cached_property
     def _limit(self) -> float:
         if _LIMIT in (trainer := self._config.grpo.trainer):
             return trainer[_LIMIT] or np.inf
-        if not self._encoder:
+        if not self._config.policy.model:
             raise UsageError(
                 f"reward.credit_truncated needs the trainer's limit. Set grpo.trainer.{_LIMIT}."
             )
         from trl import GRPOConfig
 
         return getattr(GRPOConfig, _LIMIT)
-
-    @cached_property
-    def _encoder(self) -> ChatEncoder | None:
-        """The policy's. It is downloaded only for a term that counts tokens."""
-        config, run = self._config, self._run
-        named = run.starting_policy(config) if run else config.policy
-        if named is not config.policy and not Path(str(named.model)).is_dir():  # It was deleted.
-            named = config.policy
-        if not named.model:
-            return None
-        policy = Pretrained(named.model, named.revision)
-        if not (self._counting or Path(policy.location).is_dir()):
-            return None
-        try:
-            return ChatEncoder(policy.tokenizer())
-        except AutoRuleError as error:
-            if self._counting:
-                raise self._refusal(str(error)) from None
-            return None
 
     def _refusal(self, cause: str) -> UsageError:
         return UsageError(

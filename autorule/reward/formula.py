@@ -73,6 +73,7 @@ def reward(
         rule_mean=np.where(is_vetoed, worst_score - 1, met - penalties),
         reward=np.where(is_vetoed, vetoed_reward, total),
         model_score=standard,
+        raw_model_score=raw,
         above_floor=above_floor,
         vetoed=is_vetoed if rules.vetoes.any() else None,
         by_probability=settings.probabilities,
@@ -150,6 +151,7 @@ class Scores:
     rule_mean: np.ndarray
     reward: np.ndarray
     model_score: np.ndarray | None  # Standardised.
+    raw_model_score: np.ndarray | None
     above_floor: np.ndarray | None
     vetoed: np.ndarray | None  # None where no rule is a veto.
     by_probability: bool
@@ -172,7 +174,10 @@ class Scores:
                 row["probabilities"] = {each.id: each.probability for each in applying}
             if self.shows_reward:
                 row["reward"] = _or_none(self.reward[index])
+            if self.raw_model_score is not None:
+                row["model_score"] = _or_none(self.raw_model_score[index])
             remarks = {
+                "truncated": self.verdicts.shortened[index],
                 "vetoed_by": [each.id for each in found if each.is_veto and each.verdict],
                 "not_applicable": [each.id for each in found if each.cell is None],
                 "missing": {each.id: each.cell for each in found if isinstance(each.cell, str)},
@@ -204,7 +209,7 @@ class Scores:
 
     def metrics(self) -> dict[str, float]:
         """Means over the responses, leaving out what is missing."""
-        passed = self.verdicts.probabilities if self.by_probability else self.verdicts.passed
+        passed = self.verdicts.passed
         columns = {
             "reward/rule_mean": self.rule_mean,
             "reward/model": self.model_score,

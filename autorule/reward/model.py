@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from autorule.core.chat import ChatEncoder, Response, cut_middle, share_budget
+from autorule.core.chat import ChatEncoder, cut_middle, share_budget
 from autorule.core.config import RewardModelConfig
+from autorule.core.conversation import Response
 from autorule.core.errors import RequestError, UsageError, note_incomplete
 from autorule.core.files import digest
 from autorule.core.hardware import Hardware
@@ -25,6 +26,8 @@ from autorule.llm import Endpoint, dry_run
 from autorule.llm.replies import MALFORMED
 
 _BATCH_TOKENS = 16384
+
+Reading = tuple[np.ndarray, list[bool]]  # Scores, and whether each response was cut to fit.
 
 
 class RewardEncoder:
@@ -45,8 +48,8 @@ class RewardEncoder:
             tokens = encoder.encode(response.messages, for_reply=False)
             head, tail = cut_middle(tokens, self.limit)
             return {"input_ids": head + tail}, len(tokens) > self.limit
-        prompt = encoder.defuse("\n\n".join(message["content"] for message in response.prompt))
-        reply = encoder.defuse(response.text)
+        prompt = encoder.defuse("\n\n".join(message["content"] for message in response.context))
+        reply = encoder.defuse(response.answer.message["content"])
         lengths = len(encoder.tokens(prompt)), len(encoder.tokens(reply))
         budget = self.limit - tokenizer.num_special_tokens_to_add(pair=True)
         first, second = map(encoder.fit, (prompt, reply), share_budget(*lengths, budget))
@@ -96,7 +99,15 @@ def _load(source: Pretrained, dtype: str) -> Any:
     return model
 
 
-class RewardModel:
+class _Scorer:
+    def score(self, responses: Sequence[Response]) -> np.ndarray:
+        return self.read(responses)[0]
+
+    def read(self, responses: Sequence[Response]) -> Reading:
+        raise NotImplementedError
+
+
+class RewardModel(_Scorer):
     def __init__(self, source: Pretrained, config: RewardModelConfig, hardware: Hardware) -> None:
         self._model = load_for_inference(partial(_load, source), hardware)
         self._encoder = RewardEncoder(source.tokenizer(), self._model.config, config.max_tokens)
@@ -107,7 +118,7 @@ class RewardModel:
         self._resting_device = "cpu" if config.offload else self._device
         self._model.to(self._resting_device)
 
-    def score(self, responses: Sequence[Response]) -> np.ndarray:
+    def read(self, responses: Sequence[Response]) -> Reading:
         self._model.to(self._device)
         try:
             return self._score(responses)
@@ -115,7 +126,7 @@ class RewardModel:
             self._model.to(self._resting_device)
 
     @torch.inference_mode()
-    def _score(self, responses: Sequence[Response]) -> np.ndarray:
+    def _score(self, responses: Sequence[Response]) -> Reading:
         encoded = [self._encoder.encode(response) for response in responses]
         lengths = {index: len(row["input_ids"]) for index, (row, _) in enumerate(encoded)}
         scores = np.empty(len(responses))
@@ -123,21 +134,21 @@ class RewardModel:
             inputs = collate([encoded[index][0] for index in batch], self._pad_id or 0)
             inputs = {name: tensor.to(self._model.device) for name, tensor in inputs.items()}
             scores[batch] = self._model(**inputs).logits[:, 0].float().cpu().numpy()
-        return scores
+        return scores, [is_cut for _, is_cut in encoded]
 
 
-class Unloaded:
+class Unloaded(_Scorer):
     """A dry run's stand-in for a reward model in this process, which costs nothing."""
 
     def __init__(self, source: Pretrained) -> None:
         require_reward_model(source)
 
-    def score(self, responses: Sequence[Response]) -> np.ndarray:
+    def read(self, responses: Sequence[Response]) -> Reading:
         dry_run.note("A reward model in this process is free, and is not counted.")
-        return np.arange(len(responses), dtype=float)
+        return np.arange(len(responses), dtype=float), [False] * len(responses)
 
 
-class ServedRewardModel:
+class ServedRewardModel(_Scorer):
     """Sends token ids, so that the server sees just what the model would see in this process."""
 
     def __init__(
@@ -145,7 +156,7 @@ class ServedRewardModel:
     ) -> None:
         require_reward_model(source)
         self._endpoint, self._cache = Endpoint(config, "reward_model"), cache
-        self._fingerprint = digest([source.identity, config.url, config.extra_body])
+        self._fingerprint = digest([source.identity, config.url, self._endpoint.extra_body])
         limit = min(
             config.max_tokens, self._endpoint.card.get("max_model_len") or config.max_tokens
         )
@@ -153,9 +164,10 @@ class ServedRewardModel:
             source.chat_tokenizer("served reward model"), source.config(), limit
         )
 
-    def score(self, responses: Sequence[Response]) -> np.ndarray:
+    def read(self, responses: Sequence[Response]) -> Reading:
         """NaN where the call failed."""
-        inputs = [self._encoder.encode(response)[0]["input_ids"] for response in responses]
+        encoded = list(map(self._encoder.encode, responses))
+        inputs = [row["input_ids"] for row, _ in encoded]
         keys = [digest(tokens) + self._fingerprint for tokens in inputs]
         saved = self._cache.read(keys) if self._cache else {}
         known = {key: score for key, (score, _) in saved.items()}
@@ -166,7 +178,7 @@ class ServedRewardModel:
             known[asked[at]] = np.nan if isinstance(score, str) else score
             if self._cache and np.isfinite(known[asked[at]]):
                 self._cache.write({asked[at]: (known[asked[at]], False)})
-        return np.array([known[key] for key in keys])
+        return np.array([known[key] for key in keys]), [is_cut for _, is_cut in encoded]
 
     def _ask(self, inputs: Sequence[list[int]]) -> Iterable[tuple[int, float | str]]:
         if not (inputs and dry_run.current()):

@@ -9,19 +9,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import asdict, dataclass, replace
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, chain, islice, pairwise
+from operator import or_
 from pathlib import Path
 from typing import Any, Protocol, Self
 
 import numpy as np
 
-from autorule.core.chat import Response, as_scored
-from autorule.core.config import Config, RewardModelConfig
-from autorule.core.errors import AutoRuleError, UsageError
+from autorule.core.config import Config, JudgeConfig, RewardModelConfig
+from autorule.core.conversation import Response, as_scored
+from autorule.core.errors import TEMPORARY, AutoRuleError, UsageError
 from autorule.core.files import digest, read_versioned, write_json
 from autorule.core.hardware import Detect
-from autorule.core.logs import check_failures, logger, progress
-from autorule.core.models import Pretrained
+from autorule.core.logs import logger, progress
+from autorule.core.models import Pretrained, is_same_model
 from autorule.core.resources import Template
 from autorule.core.run import Fingerprint, Run
 from autorule.data import PreferencePair, Splits, load_splits, to_response
@@ -32,6 +33,7 @@ from autorule.llm import budget, dry_run
 from autorule.reward import formula
 from autorule.reward.form import FormMeter
 from autorule.reward.formula import Scores
+from autorule.reward.policy import PolicyReader
 from autorule.rules import Rule, RuleSet, named_rules
 
 FORMAT = 1
@@ -45,6 +47,10 @@ class Scorer(Protocol):
     """A reward model, in this process or served."""
 
     def score(self, responses: Sequence[Response]) -> np.ndarray: ...
+
+    def read(self, responses: Sequence[Response]) -> tuple[np.ndarray, list[bool]]:
+        """The scores, and whether each response was cut to fit."""
+        ...
 
 
 def score_pairs(
@@ -76,14 +82,17 @@ class Calibration:
             )
             pairs += splits.train.first(256).pairs
         chosen, rejected = score_pairs(model, pairs, include_thinking)
-        both = np.concatenate([chosen, rejected])
-        if not both.std() > 0:
+        quantiles = tuple(np.percentile(chosen, range(101)).tolist())
+        return replace(cls.of(np.concatenate([chosen, rejected])), chosen_quantiles=quantiles)
+
+    @classmethod
+    def of(cls, scores: np.ndarray) -> "Calibration":
+        if not scores.std() > 0:
             raise AutoRuleError(
                 "The reward model's scores are all equal, or some are missing. Check its server, "
                 "train it with a lower rm.trainer.learning_rate, or name another."
             )
-        quantiles = np.percentile(chosen, range(101)).tolist()
-        return cls(float(both.mean()), float(both.std()), tuple(quantiles))
+        return cls(float(scores.mean()), float(scores.std()))
 
     def chosen_quantile(self, quantile: float) -> float:
         if not self.chosen_quantiles:
@@ -102,6 +111,46 @@ class Calibration:
         return cls(values["mean"], values["std"], tuple(values["chosen_quantiles"]))
 
 
+class Shortfall:
+    """What a command's output lacks, since a judge or reward model failed."""
+
+    def __init__(self) -> None:
+        self.failures: Counter[str] = Counter()
+        self.replies = self.unscored = self.shortened = 0
+
+    @property
+    def had_outage(self) -> bool:
+        return any(reason.endswith(TEMPORARY) for reason in self.failures)
+
+    def noted(self, scores: Scores) -> Scores:
+        self.failures += scores.verdicts.failures
+        if lost := int((np.isnan(scores.reward) & ~np.isnan(scores.rule_mean)).sum()):
+            self.failures[f"the reward model gave no score{TEMPORARY}"] += lost
+        self.replies += len(scores.reward)
+        self.unscored += int(np.isnan(scores.reward).sum())
+        self.shortened += sum(scores.verdicts.shortened)
+        return scores
+
+    def check(self, has_gaps: bool) -> None:
+        """After the last row. `has_gaps` if the output cannot be used as it is."""
+        if self.shortened:
+            logger.warning(f"{self.shortened} conversations were shortened to fit a model.")
+        for reason, count in self.failures.most_common(3):
+            logger.warning(f"{count} verdicts are missing: {reason}")
+        if self.replies and self.unscored == self.replies:
+            problem = "No row could be scored"
+        elif has_gaps:
+            problem = (
+                f"The output is incomplete: {self.unscored} of {self.replies} replies have no score"
+            )
+        else:
+            return
+        raise AutoRuleError(
+            f"{problem}. Fix the failure above, and run the same command again. "
+            + budget.current().how_to_go_on
+        )
+
+
 class RuleReward:
     """`observe` asks the models, and `combine` applies the formula."""
 
@@ -110,18 +159,31 @@ class RuleReward:
     ) -> None:
         """`rules` and `splits` stand in for those that the config names."""
         self.rules = rules or named_rules(config)
-        self.judge = load_judge(config.judge, config.hardware, self.rules.rules)
+        self._take_judge(config.judge, config)
         self.judge_seconds = 0.0
         self._config, self._budget = config, budget.current()
         self.checklist_column = config.data.map.get("rules")
-        is_general = self.judge.back_end and not student_of(config.judge)
-        self._checklist_judge = self.judge if is_general else RuleJudge(None)
-        _warn_if_fitted_elsewhere(self.rules, config)
+        if problem := fitted_elsewhere(self.rules, config):
+            logger.warning(problem)
         self.model, calibration = _load_reward_model(config, splits)
         floor = config.reward.floor if self.model else None
         floor = None if floor is None else calibration.chosen_quantile(floor)
         self._scale = formula.Scale(calibration.mean, calibration.std, floor)
-        self.form = FormMeter(config, splits)
+        self.policy = PolicyReader(config)
+        self.form = FormMeter(config, splits, self.policy)
+
+    def _take_judge(self, settings: JudgeConfig, config: Config) -> None:
+        self.judge = load_judge(settings, config.hardware, self.rules.rules)
+        is_general = self.judge.back_end and not student_of(settings)
+        self._checklist_judge = self.judge if is_general else RuleJudge(None)
+        self._checklist_settings = settings.fallback or settings
+
+    def with_judge(self, settings: JudgeConfig) -> Self:
+        """Another judge, for the rows' own rules too. The thresholds were fitted to the first."""
+        unfitted = {"threshold": None, "pass_rate": None}
+        other = self.with_rules([rule.model_copy(update=unfitted) for rule in self.rules.rules])
+        other._take_judge(settings, self._config)
+        return other
 
     def with_rules(self, rules: Sequence[Rule]) -> Self:
         """The same judge and reward model, for other rules."""
@@ -144,33 +206,34 @@ class RuleReward:
             )
 
     def evaluate_groups(
-        self, groups: Iterable[Sequence[Response]], label: str
+        self, groups: Iterable[Sequence[Response]], label: str, tally: Shortfall
     ) -> Iterator[tuple[Scores, slice]]:
         """For each group, the scores of its batch, and its place among them."""
-        failures: Counter[str] = Counter()
-        asked, waiting = 0, iter(progress(groups, label))
+        waiting = iter(progress(groups, label))
         while batch := list(islice(waiting, _GROUPS_A_BATCH)):
-            scores = self.evaluate(responses := [each for group in batch for each in group])
-            failures += scores.verdicts.failures
-            asked += sum(len(self.rules.rules) + len(each.checklist) for each in responses)
+            scores = tally.noted(self.evaluate([each for group in batch for each in group]))
             ends = pairwise(accumulate(map(len, batch), initial=0))
             yield from ((scores, slice(start, end)) for start, end in ends)
-        check_failures(failures, asked, "verdicts are missing", "Fix the judge")
 
     def as_scored(self, responses: Sequence[Response]) -> list[Response]:
         return as_scored(responses, self._config.reward.include_thinking)
 
     def observe(self, responses: Sequence[Response]) -> tuple[Verdicts, np.ndarray | None]:
         """The costly part: the verdicts, and the reward model's raw scores."""
+        if any(r.covers != "answer" for r in chain(self.rules.rules, *by_checklist(responses))):
+            responses = list(map(self.policy.settled, responses))
         responses = self.as_scored(responses)
         if self.model is None:
             return self._timed_verdicts(responses), None
         # In this process, both would want the same processor.
         if not self.judge.is_remote or dry_run.current():
-            return self._timed_verdicts(responses), self.model.score(responses)
-        with ThreadPoolExecutor(1) as pool:
-            raw = pool.submit(copy_context().run, self.model.score, responses)
-            return self._timed_verdicts(responses), raw.result()
+            verdicts, (raw, cuts) = self._timed_verdicts(responses), self.model.read(responses)
+        else:
+            with ThreadPoolExecutor(1) as pool:
+                reading = pool.submit(copy_context().run, self.model.read, responses)
+                verdicts, (raw, cuts) = self._timed_verdicts(responses), reading.result()
+        verdicts.shortened = list(map(or_, verdicts.shortened, cuts))
+        return verdicts, raw
 
     def combine(
         self, verdicts: Verdicts, raw: np.ndarray | None, form: formula.Form | None = None
@@ -187,15 +250,16 @@ class RuleReward:
             own = self._judge_for(checklist).judge([responses[at] for at in rows], checklist)
             for number, at in enumerate(rows):
                 verdicts.checklists[at] = own.row(number)
+                verdicts.shortened[at] |= own.shortened[number]
         self.judge_seconds += time.perf_counter() - start
         return verdicts
 
     def _judge_for(self, checklist: Sequence[Rule]) -> RuleJudge:
         """The shared rules may need no model, or have a distilled one that knows only them."""
         if not self._checklist_judge.back_end:
-            settings = self._config.judge.fallback or self._config.judge
+            settings, hardware = self._checklist_settings, self._config.hardware
             with budget.keeping_to(self._budget):
-                self._checklist_judge = load_judge(settings, self._config.hardware, checklist)
+                self._checklist_judge = load_judge(settings, hardware, checklist)
         return self._checklist_judge
 
 
@@ -287,15 +351,18 @@ def reward_fingerprint(config: Config, rules: RuleSet | None = None) -> Fingerpr
     return Fingerprint(settings, {"rules": rules.hash}, models, config.seed)
 
 
-def _warn_if_fitted_elsewhere(rules: RuleSet, config: Config) -> None:
-    fitted = rules.selection
+def fitted_elsewhere(rules: RuleSet, config: Config) -> str | None:
+    """Why these rules' thresholds may not suit this judge."""
+    fitted, settings = rules.selection, config.judge
     if not (fitted and fitted.judge and rules.needs_judge):
-        return
-    if (student := student_of(config.judge)) and student.is_fitted_to(rules.rules):
-        return
+        return None
+    if (student := student_of(settings)) and student.is_fitted_to(rules.rules):
+        return None
     name = config.rules or rules.name
-    fix = "Its thresholds and weights may not suit; run `autorule select` on its parent again."
-    if (judge := judge_identity(config.judge, config.hardware)) != fitted.judge:
-        logger.warning(f"{name} was fitted with the judge {fitted.judge}, not {judge}. {fix}")
-    elif digest(judge_settings(config.judge)) != fitted.judge_settings:
-        logger.warning(f"{name} was fitted with other judge settings or prompts. {fix}")
+    fix = f"Its thresholds may not suit. To fit them again, run `autorule select --rules {name}`."
+    if not is_same_model(judge := judge_identity(settings, config.hardware), fitted.judge):
+        return f"{name} was fitted with the judge {fitted.judge}, not {judge}. {fix}"
+    in_any_precision = (settings.model_copy(update={"int8": each}) for each in (False, True))
+    if fitted.judge_settings not in {digest(judge_settings(each)) for each in in_any_precision}:
+        return f"{name} was fitted with other judge settings or prompts. {fix}"
+    return None

@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from autorule.core import words
+from autorule.core.conversation import ToolCall
 from autorule.core.files import digest
 from autorule.core.schema import Schema
 from autorule.rules.calculator import mistakes as wrong_calculations
@@ -47,6 +48,8 @@ class Check(Schema):
     regex: str | None = None
     valid_json: bool | None = None
     correct_calculations: Literal[True] | None = None
+    tool: str | tuple[str, ...] | None = None  # The name of a call, or any of several.
+    arguments: "Check | None" = None  # On that call's arguments.
     ignore_case: bool = False
     negate: bool = False
 
@@ -66,17 +69,36 @@ class Check(Schema):
     def __str__(self) -> str:
         return json.dumps(self.changed(), ensure_ascii=False)
 
-    def passes(self, reply: str) -> bool:
+    @property
+    def is_about_calls(self) -> bool:
+        return self.tool is not None or self.arguments is not None
+
+    def passes(self, said: str | ToolCall) -> bool:
         """Raises `TimeoutError` if the regular expression or the calculator runs too long."""
+        call, text = (None, said) if isinstance(said, str) else (said, said.searchable)
+        counts_words = self.min_words is not None or self.max_words is not None
         holds = (
-            _within(words.count(reply), self.min_words, self.max_words)
-            and _within(len(reply), self.min_chars, self.max_chars)
-            and (self.contains is None or self._finds(regex.escape(self.contains), reply))
-            and (self.regex is None or self._finds(self.regex, reply))
-            and (self.valid_json is None or _is_json(reply) == self.valid_json)
-            and not (self.correct_calculations and wrong_calculations(reply))
+            (not self.is_about_calls or (call is not None and self._is_the_call(call)))
+            and (not counts_words or _within(words.count(text), self.min_words, self.max_words))
+            and _within(len(text), self.min_chars, self.max_chars)
+            and (self.contains is None or self._holds(self.contains, text))
+            and (self.regex is None or self._finds(self.regex, text))
+            and (self.valid_json is None or _is_json(text) == self.valid_json)
+            and not (self.correct_calculations and wrong_calculations(text))
         )
         return holds != self.negate
+
+    def _is_the_call(self, call: ToolCall) -> bool:
+        names = [self.tool] if isinstance(self.tool, str) else self.tool or [call.name]
+        fold = str.casefold if self.ignore_case else str
+        if fold(call.name) not in map(fold, names):
+            return False
+        return self.arguments is None or self.arguments.passes(call.searchable_arguments)
+
+    def _holds(self, wanted: str, text: str) -> bool:
+        if not (wanted.isascii() and text.isascii()):
+            return self._finds(regex.escape(wanted), text)
+        return wanted.lower() in text.lower() if self.ignore_case else wanted in text
 
     def note(self, reply: str) -> str:
         """Why a reply failed, where the rule's text cannot say."""
@@ -128,10 +150,14 @@ def rule_id(text: str) -> str:
     return "-".join([*words[:3], digest(text.strip())[:4]])
 
 
+Scope = Literal["answer", "any_turn", "tool_calls"]
+
+
 class Rule(Schema):
     id: Text
     text: Text
     kind: Literal["reward", "penalty", "veto"] = "reward"
+    scope: Scope | None = None
     when: Text | Check | None = None
     pinned: bool = False
     weight: PositiveFloat = 1.0
@@ -148,6 +174,13 @@ class Rule(Schema):
     def is_fault(self) -> bool:
         """Its statement is true of a bad reply."""
         return self.kind != "reward"
+
+    @property
+    def covers(self) -> Scope:
+        """The part of a rollout that it is judged on."""
+        if not self.scope and self.check and self.check.is_about_calls:
+            return "tool_calls"
+        return self.scope or ("any_turn" if self.is_fault else "answer")
 
     @property
     def is_pinned(self) -> bool:
@@ -168,12 +201,19 @@ class Rule(Schema):
         when = (
             f"the user's message passes {self.when}" if isinstance(self.when, Check) else self.when
         )
-        return kind + self.text + (f" (When: {when})" if when else "")
+        scope = f" (Scope: {self.scope.replace('_', ' ')})" if self.scope else ""
+        return kind + self.text + scope + (f" (When: {when})" if when else "")
 
-    @field_validator("kind", mode="before")
+    @model_validator(mode="after")
+    def _can_see_its_calls(self) -> Self:
+        if self.scope == "answer" and self.check and self.check.is_about_calls:
+            raise ValueError("an answer holds no tool call. Remove `scope`, or set tool_calls.")
+        return self
+
+    @field_validator("kind", "scope", mode="before")
     @classmethod
     def _in_any_case(cls, kind: Any) -> Any:
-        return kind.strip().lower() if isinstance(kind, str) else kind
+        return re.sub(r"[ -]", "_", kind.strip().lower()) if isinstance(kind, str) else kind
 
     @field_validator("weight", mode="before")
     @classmethod

@@ -45,6 +45,7 @@ class Provenance(Schema):
     prompts: dict[str, str] = Field(default_factory=dict)
     seed: int | None = None
     note: str | None = None
+    incomplete: int | None = None  # Answers that an outage cost the stages which made these rules.
 
 
 class DroppedRule(Schema):
@@ -66,6 +67,7 @@ class SelectionRecord(Schema):
     # The stretch of the seeded prompt hash that was fitted on, which an audit must avoid.
     positions: tuple[float, float]
     own_test: bool = False  # The data had a test split of its own, which that stretch leaves out.
+    by_group: bool = False  # The stretch is of groups' positions, and not of single prompts'.
     strict: bool
     suggested_alpha: float | None = None
     dropped: tuple[DroppedRule, ...] = ()
@@ -190,8 +192,10 @@ def publish(rule_set: RuleSet, root: Path = LOCAL_RULES) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         previous = latest(folder)
-        previous_hash = RuleSet.load(previous).hash if previous else None
-        if previous and previous_hash == rule_set.hash:
+        known = RuleSet.load(previous) if previous else None
+        previous_hash = known.hash if known else None
+        is_mended = known and known.provenance.incomplete and not rule_set.provenance.incomplete
+        if previous and previous_hash == rule_set.hash and not is_mended:
             return previous
         version = max(max(versions(folder), default=0) + 1, rule_set.version)
         parent = rule_set.parent or previous_hash
@@ -246,6 +250,7 @@ def _edits(before: Rule, after: Rule) -> list[Change]:
         "new threshold": (before.passes_above, after.passes_above),
         "new check": (before.check, after.check),
         "new kind": (before.kind, after.kind),
+        "new scope": (before.covers, after.covers) if before.scope != after.scope else (0, 0),
         "new condition": (before.when or "always", after.when or "always"),
         "pinned" if after.pinned else "unpinned": (before.pinned, after.pinned),
     }

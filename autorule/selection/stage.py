@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autorule.core.config import Config
-from autorule.core.errors import AutoRuleError, UsageError
+from autorule.core.errors import AutoRuleError, UsageError, count_incomplete
 from autorule.core.files import digest, write_json
 from autorule.core.logs import logger
 from autorule.core.run import FORMAT, Fingerprint, Run
 from autorule.data import PreferencePair, Split, Splits
-from autorule.data.pairs import position
 from autorule.judge import judge_identity, judge_settings, load_judge
+from autorule.judge.loading import student_of
 from autorule.llm import dry_run
 from autorule.reward import RuleReward, reward_fingerprint
-from autorule.reward.evidence import Evidence, compare_outcomes, pair_outcomes, unseen
+from autorule.reward.evidence import Evidence, compare_outcomes, new_to_judge, pair_outcomes, unseen
 from autorule.rules import named_rules
 from autorule.rules.rule import Rule
 from autorule.rules.ruleset import RuleSet, SelectionRecord, distinct
@@ -143,7 +143,7 @@ class Selection:
         scores = self._reward.combine(
             evidence.verdicts.for_rules(choice.kept), evidence.model_scores
         )
-        positions = [position(pair.prompt, config.seed) for pair in evidence.pairs]
+        positions = [e.position for e in self._splits.select.entries]
         child = parent.model_copy(update={"rules": choice.kept})
         record = SelectionRecord(
             judge=judge_identity(config.judge, config.hardware) if child.needs_judge else None,
@@ -154,6 +154,7 @@ class Selection:
             seed=config.seed,
             positions=(min(positions), max(positions)),
             own_test=self._splits.has_own_test,
+            by_group=config.data.grouping == "opening",
             strict=config.select.strict,
             suggested_alpha=None
             if scores.model_score is None
@@ -161,12 +162,15 @@ class Selection:
             dropped=choice.dropped,
         )
         changes = {"version": parent.version + 1, "parent": parent.hash, "selection": record}
+        if lost := count_incomplete() + (parent.provenance.incomplete or 0):
+            changes["provenance"] = parent.provenance.model_copy(update={"incomplete": lost})
         return child.model_copy(update=changes)
 
     def _on_test(self, choice: stepwise.Choice) -> dict[str, Any] | None:
         """Called once the child is written, so nothing here can have shaped it."""
         parent, splits = self._reward.rules, self._splits
-        if not (pairs := unseen(parent, splits, splits.test, selected_too=True)):
+        test = new_to_judge(splits.test, student_of(self._config.judge))
+        if not (pairs := unseen(parent, splits, test, selected_too=True)):
             return None
         both = [*parent.rules, *distinct(choice.kept, parent.rules)]
         evidence = self._gather(both, pairs, "test")

@@ -4,9 +4,11 @@ for. That takes in who samples the rollouts.
 
 import dataclasses
 import math
+import os
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
+from urllib.parse import urlsplit
 
 import httpx
 import peft
@@ -20,6 +22,7 @@ from autorule.core.logs import process_count
 from autorule.core.models import Pretrained, Shape, context_length
 from autorule.core.run import StageFolder
 from autorule.core.schema import suggestion
+from autorule.llm.endpoint import is_local
 from autorule.llm.replies import MALFORMED
 
 _SET_ELSEWHERE = {
@@ -217,6 +220,10 @@ def rollout_length(settings: GrpoConfig, policy: Pretrained) -> int:
 def rollout_settings(settings: GrpoConfig, policy: Pretrained) -> dict[str, Any]:
     if settings.rollouts == "transformers":
         return {}
+    if settings.rollouts == "server" and is_local(settings.rollout_url):  # For TRL's own client.
+        known = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+        if (host := str(urlsplit(settings.rollout_url).hostname)) not in known.split(","):
+            os.environ["no_proxy"] = f"{known},{host}".lstrip(",")
     own: dict[str, Any] = {"vllm_server_base_url": settings.rollout_url.removesuffix("/v1")}
     if settings.rollouts == "colocate":
         own = {"vllm_max_model_length": rollout_length(settings, policy)}
@@ -245,6 +252,7 @@ def rollout_room(args: Any, settings: GrpoConfig, policy: Pretrained) -> tuple[i
         limits.append((args.vllm_max_model_length, "grpo.trainer.vllm_max_model_length is"))
     elif args.use_vllm:
         with suppress(httpx.HTTPError, *MALFORMED):  # It may be started after SFT.
-            card = httpx.get(f"{settings.rollout_url}/models", timeout=5).json()["data"][0]
+            url = f"{settings.rollout_url}/models"
+            card = httpx.get(url, timeout=5, trust_env=not is_local(url)).json()["data"][0]
             limits.append((int(card["max_model_len"]), "the rollout server reads"))
     return min(limits, key=lambda limit: limit[0])

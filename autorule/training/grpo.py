@@ -11,8 +11,9 @@ import numpy as np
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
-from autorule.core.chat import ChatEncoder, Response
+from autorule.core.chat import ChatEncoder
 from autorule.core.config import Config, JudgeConfig
+from autorule.core.conversation import Response
 from autorule.core.errors import UsageError
 from autorule.core.files import write_json
 from autorule.core.hardware import Launcher
@@ -114,6 +115,8 @@ class Grpo:
         checkpoints = Checkpoints(self._folder)
         reward = TrainingReward(config, self._splits, self._run, checkpoints)
         self._announce(policy, reward)
+        if not checkpoints.resume_from:
+            reward.require_working_judge(map(self._splits.checklist, prompts))
         if is_main_process():
             self._as_audited(reward.rules).save(self._run.pinned_rules)
 
@@ -130,7 +133,10 @@ class Grpo:
                 eval_dataset=samples,
                 processing_class=tokenizer,
                 peft_config=arguments.lora_config(config.grpo, "CAUSAL_LM", policy.config()),
-                callbacks=[Watcher(reward, self._run.warnings), *([sampler] if sampler else [])],
+                callbacks=[
+                    Watcher(reward, config.reward, self._run.warnings),
+                    *([sampler] if sampler else []),
+                ],
             )
         feed_head_contiguously(trainer.model)
         fit(trainer, self._folder, "reward/rule_mean", policy.causal_model, checkpoints)
@@ -244,10 +250,8 @@ class Grpo:
         monitor = self._config.grpo.monitor
         if not monitor.every:
             return None, None
-        if second := self._second_judge():  # The thresholds were fitted to the first.
-            unfitted = {"threshold": None, "pass_rate": None}
-            reward = reward.with_rules([r.model_copy(update=unfitted) for r in reward.rules.rules])
-            reward.judge = load_judge(second, self._config.hardware, reward.rules.rules)
+        if second := self._second_judge():
+            reward = reward.with_judge(second)
         prompts = self._fitting(self._splits.select.prompts, tokenizer)[: monitor.prompts]
         if not prompts:
             raise UsageError("No select prompt fits grpo.max_prompt_tokens. Raise it.")
@@ -262,8 +266,9 @@ class Grpo:
         return Dataset.from_dict(columns)
 
     def _fitting(self, prompts: Sequence[Prompt], tokenizer: Any) -> list[Prompt]:
-        encoder, limit = ChatEncoder(tokenizer), self._config.grpo.max_prompt_tokens
-        return list(encoder.prompts_within(prompts, limit))
+        settings = self._config.grpo
+        encoder = ChatEncoder(tokenizer, settings.template_kwargs)
+        return list(encoder.prompts_within(prompts, settings.max_prompt_tokens))
 
     def _training_prompts(self, tokenizer: Any) -> list[Prompt]:
         if not tokenizer.chat_template:

@@ -13,7 +13,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import peft
 import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object, is_peft_model
@@ -26,7 +25,7 @@ from autorule.core.errors import AutoRuleError
 from autorule.core.files import append_jsonl, read_versioned, recover_jsonl, write_json, write_jsonl
 from autorule.core.hardware import reusing_memory
 from autorule.core.logs import logger, progress_bar
-from autorule.core.models import gibibytes, outside_sharding
+from autorule.core.models import gibibytes, merge_adapter, outside_sharding
 from autorule.core.run import FORMAT, WHOLE_CHECKPOINT, StageFolder
 from autorule.llm.dry_run import Step
 from autorule.training.memory import MemoryEstimate
@@ -266,6 +265,6 @@ def _save_whole_from_now(fsdp_plugin: Any) -> None:
 def _merge(base: Any, trained: Any, adapter: Path, target: Path) -> None:
     """Into a fresh fp32 copy: the trained one may be sharded, and bf16 would blur the adapter."""
     base.config.get_text_config().pad_token_id = trained.config.get_text_config().pad_token_id
-    merged = peft.PeftModel.from_pretrained(base, adapter, torch_device="cpu").merge_and_unload()
+    merged = merge_adapter(base, adapter)
     shutil.rmtree(target, ignore_errors=True)
     merged.save_pretrained(target)

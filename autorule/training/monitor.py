@@ -15,8 +15,8 @@ import numpy as np
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
-from autorule.core.chat import Response
-from autorule.core.config import SATURATED, MonitorConfig
+from autorule.core.config import SATURATED, MonitorConfig, RewardConfig
+from autorule.core.conversation import Response
 from autorule.core.errors import AutoRuleError
 from autorule.core.files import append_jsonl, digest, recover_jsonl, write_jsonl
 from autorule.core.logs import logger
@@ -89,7 +89,37 @@ def _on_prompt(responses: Sequence[Response], replies: list[list[str]], keys: li
     return np.mean([any(spread[t] <= rare for t in asked[key] & terms) for key, terms in said])
 
 
-def findings(log: Sequence[Row], rules: RuleSet) -> dict[str, str]:
+def nothing_learnt(log: Sequence[Row], settings: RewardConfig) -> dict[str, str]:
+    """A warning, if no step so far has had a gradient."""
+    rows = [row for row in log if "loss" in row]
+    if not rows or any(
+        r.get("grad_norm") != 0 and r.get("frac_reward_zero_std") != 1 for r in rows
+    ):
+        return {}
+    mean = _Trend(rows, rows).now
+    cause = (
+        "every reply to a prompt got the same reward. Use rules that the policy sometimes meets, "
+        "or raise num_generations or the temperature"
+    )
+    if mean("reward/unanswered") > 0.5:
+        cause = (
+            "the replies ended before they gave an answer. Raise "
+            "grpo.trainer.max_completion_length, or turn thinking off in chat_template_kwargs"
+        )
+    elif mean("completions/clipped_ratio") > 0.5 and (
+        not settings.credit_truncated or mean("frac_reward_zero_std") < 1
+    ):
+        cause = (
+            "the replies were truncated at the length limit, and so earned nothing. "
+            "Raise grpo.trainer.max_completion_length"
+        )
+    elif mean("reward/above_floor") == 0:
+        cause = "no reply was above reward.floor. Lower it, or train a better starting policy"
+    finding = f"Nothing was learnt: no step of {len(rows)} had a gradient, because {cause}."
+    return {"nothing_learnt": finding}
+
+
+def findings(log: Sequence[Row], rules: RuleSet, settings: RewardConfig) -> dict[str, str]:
     """A warning for each kind of trouble that the latest steps show, beside the first ones."""
     rows = [row for row in log if row.get("reward/rule_mean") is not None]
     size = min(_MOST_STEPS, max(_FEWEST_STEPS, len(rows) // 4))
@@ -98,8 +128,11 @@ def findings(log: Sequence[Row], rules: RuleSet) -> dict[str, str]:
         return handed_back
     trend = _Trend(rows[:size], rows[-size:])
     fix = "Train with a reward model and reward.floor, or lower reward.alpha."
+    if settings.floor is not None:
+        fix = "Sharpen the rules that they game, or lower reward.alpha."
     gamed = {k: f"The replies seem to be gaming the rules: {s}. {fix}" for k, s in _gaming(trend)}
-    return handed_back | gamed | dict(_other_troubles(trend, rules))
+    troubles = dict(_other_troubles(trend, rules, settings))
+    return handed_back | gamed | nothing_learnt(log, settings) | troubles
 
 
 def _is_handed_back(row: Row) -> bool:
@@ -124,7 +157,9 @@ def _gaming(trend: "_Trend") -> Iterator[tuple[str, str]]:
         yield "repeats", f"the share that repeat a reply to another prompt rose {change}"
 
 
-def _other_troubles(trend: "_Trend", rules: RuleSet) -> Iterator[tuple[str, str]]:
+def _other_troubles(
+    trend: "_Trend", rules: RuleSet, settings: RewardConfig
+) -> Iterator[tuple[str, str]]:
     length = "completions/mean_length"
     if trend.rose(length, trend.before(length) / 2) or trend.fell(length, trend.before(length) / 3):
         fix = (
@@ -132,7 +167,8 @@ def _other_troubles(trend: "_Trend", rules: RuleSet) -> Iterator[tuple[str, str]
         )
         yield "length", f"Reply length has drifted {trend.change(length, '.0f')} tokens. {fix}"
     if (cut := trend.now("completions/clipped_ratio")) >= 0.25:
-        fix = "Raise grpo.trainer.max_completion_length, or set reward.credit_truncated=false."
+        other = ", or set reward.credit_truncated=false" * settings.credit_truncated
+        fix = f"Raise grpo.trainer.max_completion_length{other}."
         yield "cut", f"{cut:.0%} of replies are cut at the length limit. {fix}"
     if (flat := trend.now("frac_reward_zero_std")) >= 0.5:
         fix = "Raise num_generations or the temperature, or add harder rules."
@@ -181,8 +217,8 @@ def _values(rows: Sequence[Row], name: str) -> list[float]:
 
 
 class Watcher(TrainerCallback):
-    def __init__(self, reward: RuleReward, warnings: Path) -> None:
-        self._reward, self._file = reward, warnings
+    def __init__(self, reward: RuleReward, settings: RewardConfig, warnings: Path) -> None:
+        self._reward, self._settings, self._file = reward, settings, warnings
         self._seconds = self._judging = 0.0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -204,13 +240,18 @@ class Watcher(TrainerCallback):
         # Every rank waits for the slowest judge.
         logs["judge/time_share"] = max(gather_object([self._judging / self._seconds]))
         self._seconds = self._judging = 0.0
-        if state.is_world_process_zero:
-            for kind, message in findings(state.log_history, self._reward.rules).items():
-                if kind not in self._warned:
-                    self._warned.add(kind)
-                    logger.warning(f"at step {state.global_step}: {message}")
-                    row = {"step": state.global_step, "kind": kind, "message": message}
-                    append_jsonl(self._file, row)
+        self._warn(state, findings(state.log_history, self._reward.rules, self._settings))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._warn(state, nothing_learnt(state.log_history, self._settings))
+
+    def _warn(self, state: Any, found: dict[str, str]) -> None:
+        for kind, message in found.items() if state.is_world_process_zero else ():
+            if kind not in self._warned:
+                self._warned.add(kind)
+                logger.warning(f"at step {state.global_step}: {message}")
+                row = {"step": state.global_step, "kind": kind, "message": message}
+                append_jsonl(self._file, row)
 
 
 def sampling_settings(monitor: MonitorConfig) -> dict[str, Any]:
@@ -241,7 +282,7 @@ class Sampler(TrainerCallback):
             logger.warning(f"a sample could not be scored. {error}")
             rows, rewards = [{"score": None}] * len(responses), [None] * len(responses)
         for number, response, row, reward in zip(numbers, responses, rows, rewards, strict=True):
-            text = {"prompt": response.prompt, "response": response.text}
+            text = {"prompt": response.prompt, "response": response.written}
             self._rows.setdefault(number, {**text, **row, "reward": reward})
         return rewards
 

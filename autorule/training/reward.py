@@ -6,7 +6,7 @@ A distilled judge is easy to fool, so the real one checks it while the policy tr
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,14 +14,15 @@ import numpy as np
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
-from autorule.core.chat import Response
 from autorule.core.config import Config, DistillConfig
+from autorule.core.conversation import Response
 from autorule.core.errors import AutoRuleError
 from autorule.core.logs import logger
 from autorule.core.run import Run
 from autorule.core.stats import share
 from autorule.data import Splits
 from autorule.judge import RuleJudge, Verdicts
+from autorule.judge.loading import require_passed_check
 from autorule.reward import RuleReward, Scores
 from autorule.reward.adapter import Columns, Scored, TrlReward
 from autorule.rules import Rule
@@ -70,6 +71,11 @@ class TrainingReward(TrlReward):
             self.form.store_length()
             self._lacks_length = False
 
+    def require_working_judge(self, checklists: Iterable[Sequence[Rule]]) -> None:
+        own = next((each for each in checklists if any(rule.needs_judge for rule in each)), None)
+        for judge in (self.judge, self._judge_for(own)) if own else (self.judge,):
+            require_passed_check(judge)
+
     def _score_rollout(self, responses: Sequence[Response], columns: Columns) -> Scored:
         if self._lacks_length:  # With no chosen replies, the starting policy's stand in.
             self.form.store_length(gather_object(list(responses)))
@@ -91,7 +97,9 @@ class TrainingReward(TrlReward):
             )
             return unscored
         self._checkpoints.counts.update(scores.counts())
-        metrics |= scores.metrics() | monitor.signs(self.as_scored(everyones), self.rules)
+        scored = self.as_scored(everyones)
+        metrics |= scores.metrics() | monitor.signs(scored, self.rules)
+        metrics["reward/unanswered"] = float(np.mean([not each.text.strip() for each in scored]))
         start = sum(len(each.responses) for each in slices[: PartialState().process_index])
         return scores.rewards()[start : start + len(responses)], metrics
 

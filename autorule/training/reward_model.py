@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -12,8 +12,8 @@ from transformers import set_seed
 from trl import RewardConfig, RewardTrainer
 
 from autorule.core import stats
-from autorule.core.chat import Response, as_scored
 from autorule.core.config import Config
+from autorule.core.conversation import Response, as_scored
 from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.files import write_json
 from autorule.core.hardware import Launcher
@@ -22,15 +22,18 @@ from autorule.core.models import Pretrained, Shape, release_memory
 from autorule.core.run import FORMAT, Fingerprint, Run
 from autorule.core.words import sentences, word_ends
 from autorule.data import Splits
+from autorule.data.pairs import group_numbers
 from autorule.judge.cache import VerdictCache
 from autorule.reward.model import RewardEncoder, collate, require_reward_model
 from autorule.reward.reward import Calibration, load_scorer, reward_model_settings, score_pairs
 from autorule.training import arguments
 from autorule.training.loop import Plan, Stats, fit
 from autorule.training.memory import MemoryEstimate
+from autorule.training.sampling import sample_policy
 
 _SIDES = ("chosen", "rejected")
 _FEWEST_WORDS = 5
+_SAMPLES_TO_STANDARDISE = 64
 
 
 class RewardModelling:
@@ -105,13 +108,13 @@ class RewardModelling:
             yield chosen, rejected
             is_drawn = draws.random() < config.rm.incomplete_share
             if is_drawn and (text := _incomplete(chosen.text, draws)):
-                yield chosen, replace(chosen, text=text)
+                yield chosen, chosen.saying(text)
         winners = {(str(chosen.prompt), chosen.text) for chosen, _ in pairs}
         for chosen, _ in pairs:
             other, _ = draws.choice(pairs)
             is_drawn = draws.random() < config.rm.mismatched_share
             if is_drawn and (str(chosen.prompt), other.text) not in winners:
-                yield chosen, replace(chosen, text=other.text)
+                yield chosen, chosen.saying(other.text)
 
     def _rows(self, tokenizer: Any) -> tuple[list[dict[str, Any]], Stats]:
         limit = self._config.reward_model.max_tokens
@@ -150,13 +153,25 @@ class RewardModelling:
         fit(trainer, self._folder, "accuracy", load_base)
         return counts
 
+    def _policys_replies(self) -> list[Response]:
+        logger.info("With no pairs, the reward model is standardised on the policy's own replies.")
+        policy = Pretrained.named(self._run.starting_policy(self._config), "policy")
+        replies = sample_policy(self._config, policy, self._splits, _SAMPLES_TO_STANDARDISE)
+        release_memory()
+        return replies
+
     def _measure(self, source: Pretrained) -> None:
         config = self._config
+        samples = [] if self._splits.has_pairs else self._policys_replies()
         model = load_scorer(
             source, config.reward_model, config.hardware, VerdictCache.of(config.judge)
         )
         include_thinking = self._config.reward.include_thinking
-        Calibration.fit(model, self._splits, include_thinking).save(self._run.calibration)
+        if self._splits.has_pairs:
+            Calibration.fit(model, self._splits, include_thinking).save(self._run.calibration)
+        else:
+            scores = model.score(as_scored(samples, include_thinking))
+            Calibration.of(scores).save(self._run.calibration)
         accuracy = None
         if pairs := self._splits.test.pairs:
             chosen, rejected = score_pairs(model, pairs, include_thinking)
@@ -164,8 +179,7 @@ class RewardModelling:
                 raise AutoRuleError(
                     "The reward model left some replies unscored. Check its server."
                 )
-            prompts = stats.prompt_numbers([pair.prompt for pair in pairs])
-            accuracy = stats.over_prompts(wins, prompts)
+            accuracy = stats.over_prompts(wins, group_numbers(pairs))
             logger.info(f"The reward model is right on {accuracy} of {len(pairs)} held-out pairs.")
         write_json(
             self._folder.metrics, {"format": FORMAT, "accuracy": accuracy and asdict(accuracy)}

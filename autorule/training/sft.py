@@ -102,9 +102,12 @@ class Sft:
         limit = min(self._config.sft.max_tokens, context_length(self._source.config(), tokenizer))
         rows, dropped, cut = [], 0, 0
         for pair in self._splits.train.pairs:
-            tokens = encoder.encode(pair.chosen_response.messages, for_reply=False)
+            chosen = pair.prompt + pair.columns["chosen"]
+            while chosen[-1]["role"] != "assistant":  # The environment had the last word.
+                chosen = chosen[:-1]
+            tokens = encoder.encode(chosen, for_reply=False)
             # Some templates end a prompt differently once a reply follows it.
-            prompt = encoder.encode(pair.chosen_response.prompt, for_reply=True)
+            prompt = encoder.encode(chosen[:-1], for_reply=True)
             start = shared_prefix_length([[*prompt, -1], tokens])
             if start >= limit:
                 dropped += 1

@@ -23,8 +23,9 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 
 from autorule import RuleSet
 from autorule.core import resources
-from autorule.core.chat import ChatEncoder, Response
+from autorule.core.chat import ChatEncoder
 from autorule.core.config import Config, JudgeConfig
+from autorule.core.conversation import Response
 from autorule.core.hardware import Hardware
 from autorule.judge.backends.causal import CausalJudge
 from autorule.judge.backends.question import Question

@@ -11,8 +11,9 @@ import torch
 import transformers
 
 from autorule import Rule
-from autorule.core.chat import ChatEncoder, Response
+from autorule.core.chat import ChatEncoder
 from autorule.core.config import Config
+from autorule.core.conversation import Response
 from autorule.judge.backends.question import Question
 
 Arm = Callable[[Sequence[Response], Sequence[Rule]], object]

@@ -26,8 +26,9 @@ import psutil
 from baselines import autochecklist, one_prompt_per_rule, zero_shot_pipeline
 
 from autorule import Rule, RuleSet
-from autorule.core.chat import ChatEncoder, Response
+from autorule.core.chat import ChatEncoder
 from autorule.core.config import Config, DataConfig
+from autorule.core.conversation import Response
 from autorule.core.files import write_jsonl
 from autorule.core.models import Pretrained, release_memory
 from autorule.data import load_splits

@@ -46,7 +46,9 @@ def compare(job: str, arms: dict[str, Callable[[], object]]) -> None:
 def teacher_prompts() -> list[list[int]]:
     encoder, template = ChatEncoder(TEACHER.tokenizer()), Template("reasoning/reason")
     asked = [
-        template.messages(prompt=pair.prompt, a=pair.chosen, b=pair.rejected, winner="A")
+        template.messages(
+            prompt=pair.prompt, a=pair.columns["chosen"], b=pair.columns["rejected"], winner="A"
+        )
         for pair in PAIRS[:PROMPTS]
     ]
     return [encoder.encode(messages, for_reply=True) for messages in asked]

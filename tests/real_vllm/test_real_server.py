@@ -15,8 +15,8 @@ import tiny
 from conftest import BARE_JUDGE, REPOSITORY, free_port
 
 from autorule import Reward, RuleSet
-from autorule.core.chat import Response
 from autorule.core.config import Config
+from autorule.core.conversation import Response
 from autorule.judge import load_judge
 
 pytestmark = pytest.mark.vllm

@@ -11,8 +11,8 @@ from contextlib import suppress
 from decimal import ROUND_HALF_UP, Decimal
 from typing import Any, Self
 
-from autorule.core.chat import ROLES
 from autorule.core.errors import UsageError
+from autorule.core.messages import CONTENT_KEYS, KNOWN_KEYS, ROLES
 
 MAX_ROW_CHARACTERS = 16_000_000
 
@@ -216,6 +216,14 @@ def literal(cell: str) -> Any:
 
 
 def _is_message(item: Any) -> bool:
-    if not (isinstance(item, dict) and item.keys() & {"content", "value", "tool_calls"}):
+    """A reply may be JSON that only looks like one. To unwrap it would lose its other keys."""
+    if not isinstance(item, dict):
         return False
-    return str(item.get("role") or item.get("from")).lower() in ROLES
+    if not (speaker := item.get("role") or item.get("from")):
+        return str(item.get("type")).startswith(("reasoning", "function_call"))
+    has_more = any(
+        key not in KNOWN_KEYS and isinstance(v, str | list | dict) and v for key, v in item.items()
+    )
+    is_reply = ROLES.get(str(speaker).lower()) == "assistant"
+    has_content = item.keys() & {*CONTENT_KEYS, "tool_calls"}
+    return str(speaker).lower() in ROLES and bool(has_content) and not (is_reply and has_more)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from autorule.core.chat import Response
 from autorule.core.config import JudgeConfig
+from autorule.core.conversation import Response
 from autorule.core.models import by_length, context_length
 from autorule.judge.backends.question import QuestionTokenizer, TokenizedQuestions, read_labels
 from autorule.judge.verdicts import Cell, Verdicts
@@ -36,6 +36,9 @@ class CausalJudge:
         else:
             cells = [self._read(self._branch_by_branch(each)) for each in questions]
         return Verdicts(rules, cells, [each.shortened for each in questions])
+
+    def reads_whole(self, response: Response, rules: Sequence[Rule]) -> bool:
+        return self._tokenize.reads_whole(response, rules)
 
     def _packed(self, questions: list[TokenizedQuestions]) -> Iterator[tuple[int, list[Cell]]]:
         """One forward pass for a batch of responses, with all rules under a tree mask."""

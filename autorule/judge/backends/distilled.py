@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from scipy.special import expit
 
-from autorule.core.chat import CUT_MARK, ChatEncoder, Response, cut_middle
+from autorule.core.chat import CUT_MARK, ChatEncoder, cut_middle
 from autorule.core.config import JudgeConfig
+from autorule.core.conversation import Response
 from autorule.core.hardware import Hardware
 from autorule.core.models import Pretrained, load_for_inference
 from autorule.judge.backends.workers import Workers
@@ -46,7 +47,7 @@ class Reader:
 
     def read(self, response: Response) -> Reading:
         prompt_tokens, reply_tokens = self._student.prompt_tokens, self._student.reply_tokens
-        prompt = "\n".join(message["content"] for message in response.prompt)
+        prompt = "\n".join(message["content"] for message in response.context)
         tail, reply = _last(prompt, prompt_tokens * _CHARACTERS_A_TOKEN), response.text
         if len(reply) > (limit := reply_tokens * _CHARACTERS_A_TOKEN):
             reply = CUT_MARK.join(cut_middle(reply, limit))
@@ -101,7 +102,7 @@ class DistilledJudge:
         texts = [head.text for head in self._student.heads]
         found = expit(self._logits(readings)).tolist()
         rows: list[dict[str, Cell]] = [dict(zip(texts, row, strict=True)) for row in found]
-        shortened = [each.is_reply_cut for each in readings]
+        shortened = [each.is_reply_cut or each.is_prompt_cut for each in readings]
         if self._fallback and (unknown := self._student.unknown(rules)):
             others = self._fallback.judge(responses, unknown)
             for row, cells in zip(rows, others.cells, strict=True):
@@ -110,6 +111,10 @@ class DistilledJudge:
         not_learnt = "the distilled judge did not learn this rule"
         cells_by_rule = [[row.get(rule.text, not_learnt) for rule in rules] for row in rows]
         return Verdicts(rules, cells_by_rule, shortened)
+
+    def reads_whole(self, response: Response, rules: Sequence[Rule]) -> bool:
+        is_short = 2 * len(response.text.encode()) < self._student.reply_tokens
+        return is_short or not self._reader.read(response).is_reply_cut
 
     def _logits(self, readings: Sequence[Reading]) -> np.ndarray:
         count = self._workers.count(len(readings))

@@ -5,14 +5,15 @@ rule's `when`, it reads the user's last message alone.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 
-from autorule.core.chat import ChatEncoder, Response
+from autorule.core.chat import ChatEncoder
 from autorule.core.config import JudgeConfig
+from autorule.core.conversation import Response
 from autorule.core.errors import UsageError
 from autorule.core.hardware import Hardware
 from autorule.core.models import Pretrained, context_length, load_for_inference
@@ -25,6 +26,8 @@ from autorule.rules import Rule
 # From this length, a CPU in bf16 is faster with plain attention, one row at a time.
 _LONG_TOKENS = 192
 _MIN_WINDOW = 8
+# In a longer text it misses single sentences, and sees faults that are not there.
+_SEARCHED_TOKENS = 128
 _SPARE_TOKENS = 8  # A window's edges can tokenize longer once they stand inside the frame.
 
 
@@ -55,11 +58,13 @@ class EntailmentJudge:
         self._is_cpu_bf16 = hardware.device == "cpu" and self._model.dtype == torch.bfloat16
         self._usual_attention = self._model.config._attn_implementation
         self._context = context_length(self._model.config, self._encoder.tokenizer)
+        tokenize = self._encoder.tokenizer
+        self._frame_size = cache(lambda rule: len(tokenize(*self._texts("", rule)).input_ids))
 
     def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
         statements = list(map(Statement.asking, rules))
         if any(each.is_condition for each in statements):  # These are never mixed with rules.
-            responses = [replace(r, text=last_user_message(r.prompt)) for r in responses]
+            responses = [r.saying(last_user_message(r.prompt)) for r in responses]
         asked = [each for each in statements if not each.refusal]
         found = self._entailed(responses, asked) if asked else [([], False)] * len(responses)
         cells = []
@@ -68,18 +73,30 @@ class EntailmentJudge:
             cells.append([each.refusal or answers[each] for each in statements])
         return Verdicts(rules, cells, [is_cut for _, is_cut in found])
 
-    def _entailed(
-        self, responses: Sequence[Response], rules: Sequence[Statement]
-    ) -> list[tuple[list[float], bool]]:
-        """For each reply: the probability of each rule, and whether the reply was cut."""
-        encoder = self._encoder
-        frames = [encoder.tokenizer(*self._texts("", rule)).input_ids for rule in rules]
-        size = self._context - max(map(len, frames)) - _SPARE_TOKENS
+    def reads_whole(self, response: Response, rules: Sequence[Rule]) -> bool:
+        """Its own windows would let one that speaks against a fault outvote one that shows it."""
+        limit = self._config.max_tokens
+        if any(rule.covers != "answer" or rule.is_fault for rule in rules):
+            limit = min(limit, self._window_size(list(map(Statement.asking, rules))))
+        if any(rule.covers != "answer" for rule in rules):
+            limit = min(limit, _SEARCHED_TOKENS)
+        text = self._encoder.defuse(response.text)
+        return len(text.encode()) < limit or len(self._encoder.tokens(text)) <= limit
+
+    def _window_size(self, rules: Sequence[Statement]) -> int:
+        size = self._context - max(map(self._frame_size, rules)) - _SPARE_TOKENS
         if size < _MIN_WINDOW:
             raise UsageError(
                 f"The judge reads {self._context} tokens, and the longest rule leaves no room for "
                 "a reply. Shorten that rule."
             )
+        return size
+
+    def _entailed(
+        self, responses: Sequence[Response], rules: Sequence[Statement]
+    ) -> list[tuple[list[float], bool]]:
+        """For each reply: the probability of each rule, and whether the reply was cut."""
+        encoder, size = self._encoder, self._window_size(rules)
         replies = [encoder.defuse(response.text) for response in responses]
         fitted = [encoder.fit(reply, self._config.max_tokens) for reply in replies]
         windows = [self._windows(reply, size) for reply in fitted]

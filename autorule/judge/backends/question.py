@@ -1,13 +1,14 @@
 """The question put to a chat model, and the reading of its one-token answer."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
-from autorule.core.chat import CUT_MARK, ChatEncoder, Message, Response, cut_middle, share_budget
+from autorule.core.chat import CUT_MARK, ChatEncoder, cut_middle, share_budget, thinking_switch
 from autorule.core.config import JudgeConfig
+from autorule.core.conversation import Message, Response
 from autorule.core.errors import UsageError
 from autorule.core.resources import Template, quoted, transcript
 from autorule.judge.cache import UnwrittenCache, VerdictCache
@@ -19,6 +20,8 @@ from autorule.rules import Rule
 _RULE_SLOT, _PADDING_SLOT = "<rule slot>", "<rule padding>"
 _SPELLINGS = {True: ("Yes", " Yes", "yes", " yes"), False: ("No", " No", "no", " no")}
 _MIN_ROOM = 16
+_FRAME_TOKENS = 384  # More than a chat template and the padding add.
+_LEAST_REPLY_SHARE = 8  # One part in this many is the reply's, however long the task.
 _CHARS_PER_TOKEN = 3  # Where there is no tokenizer, err on the short side.
 
 
@@ -46,16 +49,18 @@ class Question:
     @staticmethod
     def material(response: Response) -> tuple[str, str]:
         """The conversation and the reply: the only parts that may be shortened."""
-        return transcript(response.prompt), quoted(response.text)
+        return transcript(response.context), quoted(response.text)
 
     def statement(self, rule: Rule) -> str:
         if isinstance(rule, Condition):
             return self._condition.text(part="rule", text=quoted(rule.text))
         return self._fault.text(rule=quoted(rule.text)) if rule.is_fault else quoted(rule.text)
 
-    def roughly_fitted(self, conversation: str, reply: str) -> tuple[str, str]:
-        limits = share_budget(len(conversation), len(reply), self._characters)
-        return _shortened(conversation, limits[0]), _shortened(reply, limits[1])
+    def roughly_fitted(self, response: Response) -> tuple[str, str]:
+        return fitted_material(response, self._characters, len, _shortened)
+
+    def roughly_reads_whole(self, response: Response) -> bool:
+        return self.roughly_fitted(response)[1] == quoted(response.text)
 
     def messages(
         self, conversation: str, reply: str, rule: str, padding: str = ""
@@ -74,8 +79,43 @@ class Question:
         return messages
 
 
+def fitted_material(
+    response: Response, budget: int, size: Callable[[str], int], cut: Callable[[str, int], str]
+) -> tuple[str, str]:
+    """The conversation and the reply, within a budget that `size` measures.
+
+    The system prompt and the task come first. Other turns, such as tools' results, give way.
+    """
+    (conversation, reply), context = Question.material(response), response.context
+    sizes = size(conversation), size(reply)
+    if sum(sizes) <= budget:
+        return conversation, reply
+    asked = [at for at, message in enumerate(context) if message["role"] == "user"]
+    needed = {at for at, m in enumerate(context) if m["role"] == "system"} | {
+        *asked[:1],
+        *asked[-1:],
+    }
+    parts = [transcript([message]) for message in context]
+    lengths = [size(part) + 1 for part in parts]
+    least = min(
+        sum(lengths[at] for at in needed), budget - min(sizes[1], budget // _LEAST_REPLY_SHARE)
+    )
+    room = max(share_budget(*sizes, budget)[0], least)
+    left = room
+    for group in (needed, set(range(len(parts))) - needed):
+        for number, at in enumerate(sorted(group, key=lambda at: (lengths[at], -at))):
+            if lengths[at] > (share := left // (len(group) - number)):
+                parts[at] = cut(parts[at], share - 1) if share > _MIN_ROOM else ""
+            left -= min(lengths[at], share) if parts[at] else 0
+    return "\n".join(filter(None, parts)), cut(reply, budget - room + left)
+
+
 def _shortened(text: str, limit: int) -> str:
-    return text if len(text) <= limit else CUT_MARK.join(cut_middle(text, limit))
+    return (
+        text
+        if len(text) <= limit
+        else CUT_MARK.join(cut_middle(text, max(0, limit - len(CUT_MARK))))
+    )
 
 
 @dataclass(frozen=True)
@@ -85,6 +125,7 @@ class TokenizedQuestions:
     prefix: list[int]
     branches: list[list[int]]
     shortened: bool
+    is_reply_cut: bool = False
 
     @property
     def longest(self) -> int:
@@ -116,8 +157,7 @@ class QuestionTokenizer:
         if questions.longest <= self._limit:
             return questions
 
-        lengths = len(encoder.tokens(conversation)), len(encoder.tokens(reply))
-        budget = sum(lengths)
+        budget = self._size(conversation) + self._size(reply)
         while questions.longest > self._limit:
             budget -= questions.longest - self._limit
             if budget < _MIN_ROOM:
@@ -125,16 +165,32 @@ class QuestionTokenizer:
                     f"The judge's limit of {self._limit} tokens leaves no room for a conversation. "
                     "Raise judge.max_tokens, or shorten the longest rule."
                 )
-            first, second = map(encoder.fit, (conversation, reply), share_budget(*lengths, budget))
-            questions = self._build(first, second, rules, shortened=True)
+            first, second = map(
+                encoder.defuse, fitted_material(response, budget, self._size, encoder.fit)
+            )
+            questions = replace(
+                self._build(first, second, rules, True), is_reply_cut=second != reply
+            )
         return questions
+
+    def reads_whole(self, response: Response, rules: Sequence[Rule]) -> bool:
+        """No token is shorter than a byte, so most replies need not be tokenised for this."""
+        longest = max(rules, key=lambda rule: len(rule.text))
+        messages = self._question.messages(
+            *Question.material(response), self._question.statement(longest)
+        )
+        size = sum(len(message["content"].encode()) for message in messages)
+        return size + _FRAME_TOKENS < self._limit or not self(response, rules).is_reply_cut
+
+    def _size(self, text: str) -> int:
+        return len(self._encoder.tokens(self._encoder.defuse(text)))
 
     def _build(
         self, conversation: str, reply: str, rules: Sequence[Rule], shortened: bool
     ) -> TokenizedQuestions:
         encoder = self._encoder
         messages = self._question.messages(conversation, reply, _RULE_SLOT, _PADDING_SLOT)
-        text = encoder.render(messages, for_reply=True, enable_thinking=False)
+        text = encoder.render(messages, for_reply=True, **thinking_switch(False))
         shared, _, ending = text.partition(_RULE_SLOT)
         opening, has_padding, rest = shared.partition(_PADDING_SLOT)
         head, tail = encoder.tokens(opening), encoder.tokens(rest)
@@ -167,8 +223,15 @@ class CountingJudge:
     def sampling(self) -> "CountingJudge":
         return self
 
+    def reads_whole(self, response: Response, rules: Sequence[Rule]) -> bool:
+        return self._question.roughly_reads_whole(response)
+
+    @cached_property
+    def _question(self) -> Question:
+        return Question(self.settings)
+
     def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
-        settings, question = self.settings, Question(self.settings)
+        settings, question = self.settings, self._question
         meter = dry_run.Meter("judge", bool(settings.url), settings.price)
         if any(isinstance(rule, Condition) for rule in rules):
             dry_run.note("A condition that is not yet judged is counted as if it held.")
@@ -179,7 +242,7 @@ class CountingJudge:
         if self.is_batched:
             calls, written = 1, len(rules)
         for response in responses:
-            material = dry_run.tokens([], *question.roughly_fitted(*Question.material(response)))
+            material = dry_run.tokens([], *question.roughly_fitted(response))
             meter.add(calls, frames + len(rules) * material, written, written)
         # A judge that answers in words alone is asked again by the audit.
         saved = self.cache.found if isinstance(self.cache, UnwrittenCache) else set()

@@ -11,8 +11,8 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from autorule.core.chat import Message, Response
 from autorule.core.config import JudgeConfig
+from autorule.core.conversation import Message, Response
 from autorule.core.errors import AutoRuleError, RequestError
 from autorule.core.models import Pretrained
 from autorule.judge.backends.question import Question, QuestionTokenizer, read_labels
@@ -70,6 +70,10 @@ class VllmJudge:
         ask = partial(self._judge_one, rules=rules)
         for row, (cells, is_cut) in self._endpoint.each(ask, responses):
             yield {(row, at): (cell, is_cut) for at, cell in enumerate(cells)}
+
+    def reads_whole(self, response: Response, rules: Sequence[Rule]) -> bool:
+        with self._tokenizing:
+            return self._tokenize.reads_whole(response, rules)
 
     def _server_block_size(self) -> int:
         sizes = [
@@ -138,7 +142,7 @@ class ChatJudge:
 
     def arriving(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Iterator[Answers]:
         whole = [Question.material(response) for response in responses]
-        fitted = [self._question.roughly_fitted(*material) for material in whole]
+        fitted = list(map(self._question.roughly_fitted, responses))
         questions = [
             (material, self._question.messages(*material, self._question.statement(rule)))
             for material in fitted
@@ -147,6 +151,9 @@ class ChatJudge:
         for number, cell in self._endpoint.each(self._ask, questions):
             row, at = divmod(number, len(rules))
             yield {(row, at): (cell, whole[row] != fitted[row])}
+
+    def reads_whole(self, response: Response, rules: Sequence[Rule]) -> bool:
+        return self._question.roughly_reads_whole(response)
 
     def _ask(self, question: tuple[tuple[str, str], list[Message]]) -> Cell:
         """A verdict is one word, but the limit rises, for good, if the model needs more."""
