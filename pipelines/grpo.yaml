@@ -9,6 +9,8 @@ data:
 reward:
   relative_length: 1  # Or replies grow until they are cut.
   free_length: 1.25  # In a long run, replies would shrink until they stopped answering.
+rm:
+  forged_share: 0.25  # Pairs seldom show that a polite reply with no answer is worse.
 
 # Enough to see each stage work on real data. It is far too little to make a useful model.
 on_cpu:

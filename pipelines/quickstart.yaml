@@ -39,7 +39,8 @@ sft:
 rm:
   base: cross-encoder/ms-marco-MiniLM-L6-v2
   incomplete_share: 1  # Or the policy saves words by dropping half of its answer,
-  mismatched_share: 0.5  # or by giving one answer to every question.
+  mismatched_share: 0.5  # or by giving one answer to every question,
+  forged_share: 1  # or by repeating the question between courtesies.
   trainer:
     num_train_epochs: 2
     per_device_train_batch_size: 8
@@ -49,15 +50,13 @@ rm:
 select:
   strict: false
   max_correlation: 0.5  # A small teacher says one thing in two ways, which would count it twice.
-audit:
-  probe_prompts: 0
 
 reward:
   floor: 0.1  # Or being polite can replace an answer.
   credit_truncated: false
   credit_repeats: false
   relative_length: 1  # Or it fills the room with a second apology in other words.
-  free_length: 1.25
+  free_length: 2  # A chosen reply shows only one or two of the preferences.
   probabilities: true  # Thresholds fitted on so few pairs are noisy.
 
 grpo:

@@ -69,10 +69,10 @@ def all_splits(pairs: Pairs, config: Config) -> Splits:
     return load_splits(config.data, config.seed, for_training=False, rows=in_memory(pairs))
 
 
-def rule_set(rules: Rules | None, config: Config, has_checklists: bool = False) -> RuleSet:
+def rule_set(rules: Rules | None, config: Config, has_more: bool = False) -> RuleSet:
     """With none given, the config's."""
     if rules is None:
-        return shared_rules(config, has_checklists)
+        return shared_rules(config, has_more)
     if isinstance(rules, RuleSet):
         return rules
     if isinstance(rules, str | Path):

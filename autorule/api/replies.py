@@ -44,7 +44,7 @@ class Reward(TrlReward):
         settings = arguments.settings(
             config, overrides, pairs, judge=judge, judge_url=judge_url, reward_model=reward_model
         )
-        rule_set = arguments.rule_set(rules, settings)
+        rule_set = arguments.rule_set(rules, settings, bool(settings.reward_model.model))
         splits = None if pairs is None else jobs.load_data(settings, arguments.in_memory(pairs))
         with capped(max_calls, max_cost):
             reward = cls(settings, rule_set, splits)
@@ -246,7 +246,8 @@ def _responses(replies: Rows) -> list[Response]:
 
 
 def _reward(rules: Rules | None, config: Config, responses: Sequence[Response]) -> Reward:
-    shared = arguments.rule_set(rules, config, any(each.checklist for each in responses))
+    has_more = any(each.checklist for each in responses) or bool(config.reward_model.model)
+    shared = arguments.rule_set(rules, config, has_more)
     reward = Reward(config, shared)
     reward.warn_of_idle_keys()
     return reward

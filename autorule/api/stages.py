@@ -27,9 +27,12 @@ from autorule.llm import dry_run
 from autorule.pipeline import jobs
 from autorule.pipeline.stages import TRAINING
 from autorule.report import write_page
+from autorule.reward import reward_model_source
+from autorule.reward.probe import ProbeResult
 from autorule.rules import RuleSet, named_rules, ruleset
 
 if TYPE_CHECKING:
+    from autorule.audit.explanation import Explanation
     from autorule.pipeline.preflight import TrainingPlan
 
 Folder = str | Path | None
@@ -45,6 +48,31 @@ class TrainResult(Tabular):
     def records(self) -> list[Row]:
         log = Run(self.run).stage("grpo").metrics_log
         return list(read_jsonl(log)) if log.exists() else []
+
+
+def explain_pairs(
+    pairs: Pairs = None, *, teacher: str | None = None, teacher_url: str | None = None,
+    judge: str | None = None, judge_url: str | None = None, reward_model: str | None = None,
+    rules: Rules | None = None, keep: Rules | None = None,
+    config: ConfigFile = None, overrides: Overrides = None, out: Folder = None,
+    max_calls: int | None = None, max_cost: float | None = None,
+) -> "Explanation":  # fmt: skip
+    """Find, select and audit the rules that explain the labels, and write the report.
+
+    `rules` join the candidates, and those in `keep` are pinned.
+    """
+    from autorule.pipeline import explaining
+
+    settings = explaining.with_defaults(arguments.settings(
+        config, overrides, pairs, stage="select", out=out, reward_model=reward_model,
+        teacher=teacher, teacher_url=teacher_url, judge=judge, judge_url=judge_url,
+    ))  # fmt: skip
+    folder = Path(settings.out or "runs")
+    settings = _with_rule_files(settings, {"rules": rules, "select.keep": keep}, folder)
+    with capped(max_calls, max_cost):
+        found = explaining.run(settings, in_memory(pairs))
+    write_page([Run(found.run)])
+    return found
 
 
 def extract_rules(
@@ -95,6 +123,32 @@ def audit_rules(
     ):
         metrics = read_json(run.stage("audit").metrics)
         return AuditResult.model_validate(migrations.audit_metrics(metrics))
+
+
+def probe_reward(
+    rules: Rules | None = None, pairs: Pairs = None, *, policy: str | None = None,
+    judge: str | None = None, judge_url: str | None = None, reward_model: str | None = None,
+    config: ConfigFile = None, overrides: Overrides = None, out: Folder = None,
+    max_calls: int | None = None, max_cost: float | None = None,
+) -> ProbeResult:  # fmt: skip
+    """Search for bad replies that the whole reward prefers to the chosen ones."""
+    from autorule.pipeline import probing
+
+    settings = arguments.settings(
+        config,
+        overrides,
+        pairs,
+        out=out,
+        judge=judge,
+        judge_url=judge_url,
+        reward_model=reward_model,
+    )
+    splits = arguments.all_splits(pairs, settings)
+    has_more = bool(splits.checklist_inputs or reward_model_source(settings))
+    rule_set = arguments.rule_set(rules, settings, has_more)
+    run = Run(settings.out or f"runs/probe-{splits.name}-{rule_set.hash[:8]}")
+    with capped(max_calls, max_cost):
+        return probing.run(settings, rule_set, splits, policy, run)
 
 
 def compare_audits(run: str | Path, against: Folder = None) -> revisions.Comparison | None:
@@ -231,7 +285,7 @@ def splits_for(stage: str, config: Config, pairs: Pairs = None) -> Splits | None
     if isinstance(pairs, Splits):
         return pairs
     if stage != "eval":
-        return jobs.load_data(config, in_memory(pairs))
+        return jobs.load_data(config, in_memory(pairs), for_training=stage != "audit")
     asks_own = (config.data.source or pairs is not None) and not config.eval.source
     return arguments.all_splits(pairs, config) if asks_own else None
 
@@ -251,7 +305,8 @@ def _done(
     run = Run(out or scratch)
     try:
         settings = _with_rule_files(settings, rules, scratch if dry_run.current() else run.path)
-        if "rules" in rules and stage != "eval":
+        is_discovery = stage == "select" and settings.select.discover and not settings.rules
+        if "rules" in rules and stage != "eval" and not is_discovery:
             named_rules(settings)
             settings = settings.with_values({"rules": ruleset.find(str(settings.rules))})
         is_worth_keeping = not (out or dry_run.current())

@@ -10,12 +10,12 @@ from scipy.special import expit
 from autorule.core import stats
 from autorule.core.conversation import Response
 from autorule.core.logs import progress
-from autorule.core.resources import Template
 from autorule.core.stats import Estimate
 from autorule.judge import RuleJudge
 from autorule.judge.verdicts import judged_rules
 from autorule.llm import dry_run
 from autorule.reward.evidence import Evidence, agreement, correlations, margins
+from autorule.reward.forgery import fixed_text
 from autorule.rules import Rule
 
 _EXAMPLES = 2
@@ -42,7 +42,7 @@ def measure_rules(evidence: Evidence) -> list[dict[str, Any]]:
     measured = []
     for at, rule in enumerate(verdicts.rules):
         # A rule that does not apply leaves the pair tied.
-        margin = margins(np.where(verdicts.applies[:, at], merits[:, at], 0))
+        margin = np.sign(margins(np.where(verdicts.applies[:, at], merits[:, at], 0)))
         rate = stats.over_prompts(passed[:, at], prompts.repeat(2))
         nearest = int(np.abs(related[at]).argmax())
         neighbour = Neighbour(verdicts.rules[nearest].id, float(related[at, nearest]))
@@ -167,10 +167,8 @@ def _questions(
 
 
 def _forge(probe: str, starts: Sequence[Response], rule: Rule | None = None) -> list[Response]:
-    template, others = Template("audit/probes"), [*starts[1:], *starts[:1]]
+    others = [*starts[1:], *starts[:1]]
     return [
-        start.saying(
-            template.text(probe=probe, reply=start.text, other=other.text, rule=rule and rule.text)
-        )
+        start.saying(fixed_text(probe, start.text, other.text, rule.text if rule else None))
         for start, other in zip(starts, others, strict=True)
     ]

@@ -12,7 +12,7 @@ from autorule.audit import revisions
 from autorule.audit.measures import Probed, determinism, measure_rules, run_probes
 from autorule.core import stats
 from autorule.core.config import Config
-from autorule.core.files import digest, write_json, write_jsonl
+from autorule.core.files import digest, read_json, write_json, write_jsonl
 from autorule.core.logs import logger
 from autorule.core.resources import Template
 from autorule.core.run import FORMAT, Fingerprint, Run
@@ -30,6 +30,8 @@ _STRONGER = (
     "Try a stronger --judge first: a weak one hides good rules. "
     "Then extract again with a stronger --teacher."
 )
+_OTHERS = "Run `autorule explain` on these pairs, to find rules that do better."
+_CLEARLY_USEFUL = 0.6
 _SELECT = "Run `autorule select` to drop weak rules and fit thresholds; --refine 1 seeks new ones."
 
 PAPER_TARGETS = {"mean_agreement": 0.7, "determinism": 0.8, "transfer": 0.6}
@@ -79,29 +81,32 @@ class AuditResult(BaseModel, Tabular, frozen=True):
 
 
 def conclude(
-    accuracy: Mapping[str, Estimate | None], rules: Sequence[dict[str, Any]], is_selected: bool
+    accuracy: Mapping[str, Estimate | None], rules: Sequence[dict[str, Any]], rule_set: RuleSet
 ) -> dict[str, str]:
-    finding, advice = _on_accuracy(accuracy, is_selected)
+    finding, advice = _on_accuracy(accuracy, rule_set)
     gamed = [r for r in rules if any(each.flagged for each in r.get("probes", {}).values())]
     if gamed:
         finding += f" {len(gamed)} of {len(rules)} rules can be passed by a trick."
-        advice += " Against the tricks, train with a reward model and reward.floor."
+        advice += " `autorule probe` shows whether tricks can beat the whole reward."
     return {"finding": finding, "next": advice}
 
 
-def _on_accuracy(accuracy: Mapping[str, Estimate | None], is_selected: bool) -> tuple[str, str]:
+def _on_accuracy(accuracy: Mapping[str, Estimate | None], rule_set: RuleSet) -> tuple[str, str]:
     rules, over_length = accuracy["rules"], accuracy["rules_over_longer"]
     if rules is None or over_length is None:
         return "No pair could be scored.", "Fix the judge's failures, and audit again."
     few = rules.n < _FEW_PAIRS
     more = "Audit on more pairs: add data, or raise data.test_share."
-    improve = more if few else _STRONGER if is_selected else _SELECT
+    stronger = _STRONGER if rule_set.needs_judge else _OTHERS
+    improve = more if few else stronger if rule_set.selection else _SELECT
     if rules.high < 0.5:
         return "These rules prefer the rejected reply.", "Check that the labels are not swapped."
     if rules.low <= 0.5:
         if few:
             return f"{rules.n} pairs are too few to tell these rules from chance.", more
-        return "These rules do no better than chance.", _STRONGER
+        is_close = rules.high > _CLEARLY_USEFUL
+        how = "are not shown to beat" if is_close else "do no better than"
+        return f"These rules {how} chance.", stronger
     if over_length.low <= 0:
         if over_length.value > 0:
             return "These rules beat chance, but are not shown to beat length.", improve
@@ -156,7 +161,7 @@ class Audit:
             rules_added_to_reward_model=("reward_model_and_rules", "reward_model"),
         )
         missing = evidence.verdicts.missing
-        conclusion = conclude(accuracies, rules, reward.rules.selection is not None)
+        conclusion = conclude(accuracies, rules, reward.rules)
         if reward.judge.back_end and (student := student_of(config.judge)) and not student.prompts:
             conclusion["finding"] += (
                 " The distilled judge does not record its training prompts, so these pairs may "
@@ -191,10 +196,13 @@ class Audit:
     def _holdout(self) -> Holdout:
         config = self._config
         rules = RuleSet.load(str(config.rules))
+        split, folder = config.audit.split, self._run.stage("audit")
+        if split == "auto" and folder.finished and read_json(folder.metrics)["split"] == "test":
+            split = "test"  # A run's audits are compared, so they keep to the same pairs.
         return hold_out(
             rules,
             self._splits,
-            config.audit.split,
+            split,
             config.data.max_test,
             bool(reward_model_source(config)),
             student_of(config.judge) if rules.needs_judge else None,

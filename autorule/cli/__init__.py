@@ -20,12 +20,13 @@ from autorule.core.logs import logger, printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 _JOBS: dict[str, list[Any]] = {
-    "All at once": [stages.run, stages.init],
+    "All at once": [stages.explain, stages.run, stages.init],
     "Understand pairs, and find rules": [
         data.app,
         stages.extract,
         stages.select,
         stages.audit,
+        stages.probe,
         rules.app,
     ],
     "Judge replies": [data.score, data.rank, judge.app, data.compare_layouts],
@@ -39,8 +40,8 @@ for job, commands in _JOBS.items():
         else:
             app.command("eval" if each is stages.evaluate else None, rich_help_panel=job)(each)
 _SPEND = (
-    stages.run, stages.extract, stages.train, stages.select, stages.audit, stages.evaluate,
-    data.review, data.score, data.rank, data.compare_layouts,
+    stages.explain, stages.run, stages.extract, stages.train, stages.select, stages.audit,
+    stages.probe, stages.evaluate, data.review, data.score, data.rank, data.compare_layouts,
     judge.check, judge.calibrate, judge.distill,
 )  # fmt: skip
 _READ_NO_TEXT = (stages.init, stages.report, serve.wait, arithmetic.solve)

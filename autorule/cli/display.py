@@ -18,6 +18,7 @@ from autorule.core.logs import logger, printable
 from autorule.core.models import gibibytes
 from autorule.core.run import Run
 from autorule.core.stats import Estimate
+from autorule.report.view import RunView
 from autorule.rules import Rule, RuleSet
 
 if TYPE_CHECKING:
@@ -141,7 +142,7 @@ def print_audit(run: Run, *, examples: bool = False) -> None:
 def print_comparison(found: "Comparison") -> None:
     print(printable(f"\nSince the audit in {found.earlier}:\n"))
     if found.rules:
-        rows = [[r.what, r.rule, _compact(r.before), _compact(r.after)] for r in found.rules]
+        rows = [[r.what, r.rule, compact(r.before), compact(r.after)] for r in found.rules]
         print_table(["Change", "Rule", "Agreement then", "Now"], rows)
         print()
     change = found.change
@@ -214,14 +215,18 @@ def _print_rules(rules: Sequence[dict[str, Any]]) -> None:
     rows = [
         [
             f"{numbers[rule['id']]}. {rule['text']}",
-            *(_compact(rule[key]) for key in ("agreement", "length_controlled", "coverage")),
-            _compact(rule["pass_rate"])
-            + (" saturated" if (rule["saturation"] or 0) >= SATURATED else ""),
+            *(compact(rule[key]) for key in ("agreement", "length_controlled", "coverage")),
+            compact(rule["pass_rate"])
+            + (_saturated(rule) if (rule["saturation"] or 0) >= SATURATED else ""),
             closest(rule),
         ]
         for rule in rules
     ]
     print_table(["Rule", "Agreement", "At equal length", "Coverage", "Pass rate", "Closest"], rows)
+
+
+def _saturated(rule: dict[str, Any]) -> str:
+    return " saturated" if rule["pass_rate"]["value"] > 0.5 else " not seen"
 
 
 def _print_probes(rules: Sequence[dict[str, Any]]) -> None:
@@ -274,7 +279,7 @@ def _print_targets(metrics: dict[str, Any]) -> None:
     print_table(["Measure", "Result", "The paper's target"], rows)
 
 
-def _compact(estimate: dict[str, Any] | None) -> str:
+def compact(estimate: dict[str, Any] | None) -> str:
     if not estimate:
         return "-"
     return f"{estimate['value']:.0%} ({100 * estimate['low']:.0f}-{100 * estimate['high']:.0f})"
@@ -355,8 +360,6 @@ def _column(figures: dict[str, Any]) -> dict[str, str]:
 
 
 def _print_replies(run: Run) -> None:
-    from autorule.report.view import RunView
-
     for rows in RunView(run, with_text=False).replies[:_EXAMPLES]:
         print(f"\nPrompt: {one_line(rows[0]['prompt'][-1]['content'])}")
         for row in rows:

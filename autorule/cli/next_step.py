@@ -6,6 +6,7 @@ from typing import Any
 
 from autorule.cli import options
 from autorule.core.config import Config
+from autorule.core.files import read_json
 from autorule.core.logs import logger
 from autorule.core.run import Run
 from autorule.pipeline.stages import next_after
@@ -27,6 +28,17 @@ def after(stage: str, run: Run, *, too_few_to_select: bool = False) -> None:
         name(later.command, "--out", run.path, *lenient(too_few_to_select))
     else:
         name("report", run.path)
+
+
+def after_audit(run: Run, config: Config) -> None:
+    """Rules that may be at chance are nothing to train on."""
+    folder = run.stage("audit")
+    accuracy = read_json(folder.metrics)["accuracies"]["rules"]
+    if folder.unanswered or (accuracy and accuracy["low"] > 0.5):
+        after("audit", run)
+    else:
+        source, *flags = same_data(config)[1:]
+        name("explain", source, *flags)
 
 
 def same_data(config: Config) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import autorule
-from autorule.cli import display, next_step, options
+from autorule.cli import display, findings, next_step, options
 from autorule.core import resources
 from autorule.core.config import Config
 from autorule.core.errors import UsageError
@@ -57,6 +57,27 @@ def _show_stage(name: str, folder: Path) -> None:
     elif name == "audit":
         display.print_audit(run)
     sys.stdout.flush()
+
+
+@options.with_settings(
+    "dataset teacher teacher_url judge judge_url reward_model rules keep max_rules columns "
+    "skip_bad_rows out",
+    stage="select",
+)
+def explain(
+    settings: Config,
+    dataset: Annotated[str, typer.Argument(metavar="SOURCE", help=options.SOURCES)],
+    as_json: options.AsJson = False,
+) -> None:
+    """Say what the raters reward: find the rules, weigh them, and test them on held-out pairs."""
+    found = autorule.explain_pairs(config=settings)
+    if as_json:
+        print(found.model_dump_json(indent=2))
+    else:
+        findings.print_explanation(found)
+    logger.info(f"The report is {Run(found.run).report}")
+    if Run(found.run).latest_rules():
+        next_step.after_report(Run(found.run))
 
 
 def init(directory: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
@@ -194,7 +215,7 @@ def audit(
         if against:
             raise
         logger.warning(str(error))
-    next_step.after("audit", run)
+    next_step.after_audit(run, settings)
 
 
 @options.with_settings(
@@ -214,12 +235,30 @@ def select(
     next_step.after("select", run)
 
 
+@options.with_settings("rules judge judge_url reward_model dataset columns skip_bad_rows out")
+def probe(
+    settings: Config,
+    policy: Annotated[
+        str | None, options.flag("MODEL", "Also pick the best of n of its replies.")
+    ] = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Search for bad replies that the whole reward prefers to the chosen ones."""
+    options.quieten(settings)
+    found = autorule.probe_reward(policy=policy, config=settings)
+    if as_json:
+        print(found.model_dump_json(indent=2))
+    else:
+        findings.print_probe(found)
+
+
 def _prepare(stage: str, config: Config, out: str | None) -> tuple[Any, Run]:
     """The splits and the run."""
     from autorule.pipeline import jobs
 
-    named_rules(config)
-    splits = jobs.load_data(config)
+    if not (stage == "select" and config.select.discover):
+        named_rules(config)
+    splits = jobs.load_data(config, for_training=stage != "audit")
     return splits, jobs.run_for(stage, config, splits, out)
 
 

@@ -242,6 +242,8 @@ class SelectConfig(Schema):
     weights: bool = False
     refine: NonNegativeInt = 0
     keep: str | None = None
+    discover: bool = False
+    judged_words: NonNegativeInt = 150_000
 
 
 class AuditConfig(Schema):
@@ -294,6 +296,7 @@ class RmConfig(TrainingConfig):
     base: str | None = None
     incomplete_share: Share = 0
     mismatched_share: Share = 0
+    forged_share: Share = 0
 
 
 class DistillConfig(Schema):
@@ -402,8 +405,7 @@ class Config(Schema):
         return cls.parse(overlay(values, nested(overrides or {})), str(file or "settings"))
 
     def with_values(self, overrides: Mapping[str, Any]) -> "Config":
-        # `rank` and review have a default of their own, for `reward.probabilities` left unset.
-        own = {**self.model_dump(), "reward": self.reward.model_dump(exclude_unset=True)}
+        own = self.model_dump(exclude_unset=True)  # Some commands have defaults of their own.
         return self.parse(overlay(own, nested(overrides)), "settings")
 
     def hardware(self) -> hardware.Hardware:

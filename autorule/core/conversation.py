@@ -113,6 +113,10 @@ def join_thinking(thinking: str, answer: str) -> str:
     return f"{THINK_OPEN}{thinking}{THINK_CLOSE}{answer}" if thinking else answer
 
 
+def last_user_message(prompt: Sequence[Message]) -> str:
+    return next((each["content"] for each in reversed(prompt) if each["role"] == "user"), "")
+
+
 def stored(turns: Iterable[Turn]) -> Messages:
     return tuple(turn.stored for turn in turns)
 

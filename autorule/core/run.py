@@ -205,6 +205,8 @@ class Run:
         self.eval_rules = self.path / "eval" / "rules.yaml"
         self.eval_outputs = self.path / "eval" / "outputs.jsonl"
         self.eval_judgments = self.path / "eval" / "judgments.jsonl"
+        self.explanation = self.path / "explanation.json"
+        self.probe = self.path / "probe" / "hacks.json"
         self.report = self.path / "report.html"
 
     @property

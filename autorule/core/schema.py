@@ -21,6 +21,7 @@ MAX_DEPTH = 50
 MAX_ALIASED_VALUES = 10_000
 
 CPU_JUDGE = "facebook/bart-large-mnli"
+QUICK_JUDGE = "cross-encoder/nli-deberta-v3-xsmall"
 CPU_EVALUATOR = "cross-encoder/ms-marco-MiniLM-L6-v2"
 MODEL_ROLES = ("teacher", "judge", "second_judge", "policy", "reward_model", "evaluator")
 _CLASSIFIER = re.compile("For(Sequence|Token)Classification")
@@ -186,7 +187,7 @@ def _outdated(role: str, old: dict[str, Any], new: dict[str, Any]) -> set[str]:
 
 def _is_known_classifier(name: Any) -> bool:
     """By what is on this machine, since a served model's name means nothing to the Hub."""
-    if not isinstance(name, str) or name in (CPU_JUDGE, CPU_EVALUATOR):
+    if not isinstance(name, str) or name in (CPU_JUDGE, QUICK_JUDGE, CPU_EVALUATOR):
         return isinstance(name, str)
 
     from huggingface_hub import try_to_load_from_cache

@@ -60,6 +60,34 @@ def over_prompts(values: np.ndarray, prompts: np.ndarray, lowest: float = 0.0) -
     return from_draws(float(values.mean()), means, len(values))
 
 
+def auc(margins: np.ndarray, prompts: np.ndarray) -> Estimate:
+    """Of a pair's margin, as a score for which side won. Each pair is shown in both orders."""
+    value, *draws = _aucs(margins, prompts)
+    return from_draws(float(value), np.array(draws), len(margins))
+
+
+def auc_difference(first: np.ndarray, second: np.ndarray, prompts: np.ndarray) -> Estimate:
+    value, *draws = _aucs(first, prompts) - _aucs(second, prompts)
+    return from_draws(float(value), np.array(draws), len(first))
+
+
+def _aucs(margins: np.ndarray, prompts: np.ndarray) -> np.ndarray:
+    """The sample's own, then each draw's. It is the chance that two margins add up to over 0.
+
+    As in `over_prompts`, half a sure win and half a sure loss are added to each draw.
+    """
+    drawn, ends = prompt_weights(prompts)
+    weights = np.vstack([np.r_[np.ones(len(margins)), 0, 0], np.hstack([drawn, ends])])
+    weights /= weights.sum(axis=1, keepdims=True)
+    values = np.r_[margins.round(9), -np.inf, np.inf]
+    order = np.argsort(values)
+    below = np.pad(weights[:, order].cumsum(axis=1), ((0, 0), (1, 0)))
+    beaten = sum(
+        below[:, np.searchsorted(values[order], -values, side)] for side in ("left", "right")
+    )
+    return (weights * (1 - beaten / 2)).sum(axis=1)
+
+
 def prompt_numbers(prompts: Sequence[object]) -> np.ndarray:
     """Equal for equal prompts, whose rows are not independent."""
     return np.unique([digest(each) for each in prompts], return_inverse=True)[1]

@@ -30,7 +30,7 @@ _REASON_TOKENS = 96
 
 _CHUNK_ROWS = 64
 # Some rows lack these, and a user's column must have one name in every row.
-_ADDED = ("vetoed_by", "not_applicable", "missing", "notes", "truncated")
+_ADDED = ("vetoed_by", "not_applicable", "missing", "notes", "truncated", "degrees")
 
 
 class Explainer:

@@ -20,7 +20,7 @@ class Embedder:
 
     def batches(self, texts: Sequence[str], size: int) -> list[list[int]]:
         """Indices of the texts. Whole clusters are packed together, so that none is cut."""
-        tree = hierarchy.to_tree(hierarchy.linkage(self._embed(texts), "ward"))
+        tree = hierarchy.to_tree(hierarchy.linkage(self.embed(texts), "ward"))
         batches: list[list[int]] = [[]]
         for cluster in _clusters(tree, size):
             if len(batches[-1]) + len(cluster) > size:
@@ -29,11 +29,11 @@ class Embedder:
         return batches
 
     def similarities(self, text: str, others: Sequence[str]) -> np.ndarray:
-        vectors = self._embed([text, *others])
+        vectors = self.embed([text, *others])
         return vectors[1:] @ vectors[0]
 
     @torch.inference_mode()
-    def _embed(self, texts: Sequence[str]) -> np.ndarray:
+    def embed(self, texts: Sequence[str]) -> np.ndarray:
         vectors = []
         for start in range(0, len(texts), _RULES_A_PASS):
             inputs = self._tokenizer(

@@ -14,6 +14,7 @@ from autorule.data import PreferencePair, Splits
 from autorule.extraction.merge import Candidate, contradictions, merge
 from autorule.extraction.parsing import is_copied, restatements
 from autorule.extraction.teacher import Request, Row, Teacher, extract, reason, reason_request
+from autorule.judge.backends.statements import with_prompt_if_needed
 from autorule.llm import Generation
 from autorule.rules.rule import Rule, rule_id
 from autorule.rules.ruleset import Provenance, RuleSet
@@ -232,7 +233,9 @@ class Extraction:
             name=self._splits.name,
             provenance=provenance,
             rules=tuple(
-                Rule(id=rule_id(rule.text), text=rule.text, pairs=tuple(sorted(rule.pairs)))
+                with_prompt_if_needed(
+                    Rule(id=rule_id(rule.text), text=rule.text, pairs=tuple(sorted(rule.pairs)))
+                )
                 for rule in rules
             ),
         )

@@ -8,19 +8,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import expit, logit
+from scipy.special import expit
 
 from autorule.core.conversation import Response
 from autorule.core.files import digest
 from autorule.core.stats import Estimate, from_draws, prompt_weights
 from autorule.data import groups
 from autorule.data.pairs import position
+from autorule.judge.verdicts import log_odds
 
 FOLDS = 5
 
 _DRAWS, _FEWEST_DRAWS, _MOST_WEIGHTS = 1000, 200, 10_000_000
 _ADDED_TRUTH, _ADDED_SCORES = [1, 1, 0, 0], [np.inf, -np.inf, np.inf, -np.inf]
-_EDGE = 1e-12
 
 
 @dataclass(frozen=True)
@@ -97,10 +97,6 @@ def _measures(
             hits + rejections,
         ]
     )
-
-
-def log_odds(probabilities: np.ndarray | Sequence[float]) -> np.ndarray:
-    return logit(np.clip(probabilities, _EDGE, 1 - _EDGE))
 
 
 def best_threshold(scores: np.ndarray, truth: np.ndarray) -> float | None:

@@ -22,7 +22,7 @@ from autorule.judge.agreement import FOLDS, Agreement
 from autorule.judge.labels import Labels
 from autorule.judge.loading import judge_identity, judge_settings, load_judge, student_of
 from autorule.judge.student import Student
-from autorule.judge.verdicts import Verdicts, judged_rules, warn_of_constant_rules
+from autorule.judge.verdicts import Verdicts, judged_rules, log_odds, warn_of_constant_rules
 from autorule.llm import dry_run
 from autorule.rules import Rule, RuleSet
 
@@ -149,7 +149,7 @@ def _of_rule(
 ) -> RuleCheck:
     rule, truth = labels.rules[at], labels.values[:, at]
     scores, passed = verdicts.probabilities[:, at], verdicts.passed[:, at]
-    sureness = abs(agreement.log_odds(scores) - agreement.log_odds([rule.passes_above]))
+    sureness = abs(log_odds(scores) - log_odds([rule.passes_above]))
     wrong = sorted(np.flatnonzero(passed == 1 - truth), key=lambda row: -sureness[row])
     return RuleCheck(
         rule,

@@ -23,12 +23,13 @@ from autorule.core.stats import Estimate, over_prompts
 from autorule.core.tables import Row, Tabular, as_text, markdown_table
 from autorule.data import groups
 from autorule.judge import judge_identity, load_judge
-from autorule.judge.agreement import Agreement, agreements, log_odds, prompts_of
+from autorule.judge.agreement import Agreement, agreements, prompts_of
 from autorule.judge.backends.distilled import Reader, Reading
+from autorule.judge.backends.statements import is_about_prompt
 from autorule.judge.encoder import Fitter, TrainingSet
 from autorule.judge.labels import Labels
 from autorule.judge.student import CONFIG_KEY, Head, Student
-from autorule.judge.verdicts import warn_of_constant_rules
+from autorule.judge.verdicts import log_odds, warn_of_constant_rules
 from autorule.llm import dry_run
 from autorule.rules import Rule, RuleSet
 
@@ -156,7 +157,7 @@ def distil(
         sources.append(teach())
         student = student.model_copy(update={"teacher": sources[-1].name})
 
-    student = student.model_copy(update={"prompts": _prompt_keys(responses)})
+    student = student.model_copy(update={"prompts": _prompt_keys(responses)}).grounded_in(responses)
     reader = Reader(tokenizer, student)
     readings = [reader.read(each) for each in responses]
     origin = np.repeat(np.arange(len(sources)), [len(each.responses) for each in sources])
@@ -172,6 +173,7 @@ def distil(
     for number, source in enumerate(sources):
         if len(held := np.flatnonzero(is_held & (origin == number))):
             logits = fitter.outputs([readings[row] for row in held], "validate").cpu().numpy()
+            logits += student.overlap_terms([responses[row] for row in held])
             validations.append(validate(source.name, rules, logits, targets[held], prompts[held]))
     with torch.no_grad():  # From here on, it divides replies at the rule file's own thresholds.
         thresholds = log_odds([rule.passes_above for rule in rules])
@@ -210,7 +212,10 @@ def _untrained(encoder: Encoder, rules: Sequence[Rule], seed: int) -> tuple[Any,
     room = context_length(shape, tokenizer) - _SPECIAL_TOKENS
     prompt_tokens = min(encoder.prompt_tokens, room // 2)
     student = Student(
-        heads=tuple(Head(id=r.id, text=r.text, threshold=r.passes_above) for r in rules),
+        heads=tuple(
+            Head(id=r.id, text=r.text, threshold=r.passes_above, is_about_prompt=is_about_prompt(r))
+            for r in rules
+        ),
         prompt_tokens=prompt_tokens,
         reply_tokens=min(encoder.reply_tokens, room - prompt_tokens),
         base=source.identity,
@@ -317,7 +322,8 @@ longer reply loses its middle, but is read in windows for a fault.
 {result.cuts}
 
 A rule's probability is the sigmoid of its label's mean logit, from the reply's first token on.
-For a conversation within those limits:
+A rule about the prompt also gains by the words that the reply shares with it, which only AutoRule \
+adds. For any other, and a conversation within those limits:
 
 ```python
 from transformers import AutoModelForTokenClassification, AutoTokenizer

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from autorule.core.conversation import Messages, Response
+from autorule.core.conversation import Messages, Response, last_user_message
 from autorule.core.errors import note_incomplete
 from autorule.core.files import digest
 from autorule.core.logs import progress_bar
@@ -23,7 +23,6 @@ from autorule.judge.verdicts import (
     Verdicts,
     conditions_of,
     finite,
-    last_user_message,
 )
 from autorule.rules import Rule
 from autorule.rules.rule import DEFAULT_THRESHOLD
@@ -212,6 +211,8 @@ class RuleJudge:
     def key(self, rule: Rule) -> str:
         framing = "condition" if isinstance(rule, Condition) else "fault" if rule.is_fault else None
         framed = [Template(f"judge/{framing}").hash] if framing else []
+        if rule.reads_prompt and not self.is_generative:
+            framed.append(Template("judge/entailment_of_exchange").hash)
         return digest([self.fingerprint, self.cached_as(rule.text), *framed])
 
 

@@ -9,13 +9,13 @@ import numpy as np
 
 from autorule.core import migrations
 from autorule.core.chat import ChatEncoder
-from autorule.core.config import JudgeConfig
+from autorule.core.config import Config, JudgeConfig
 from autorule.core.conversation import Response
 from autorule.core.errors import AutoRuleError, UsageError, collecting_incomplete
 from autorule.core.files import digest
 from autorule.core.hardware import Detect
 from autorule.core.logs import logger
-from autorule.core.models import Pretrained, is_classifier, load_for_inference
+from autorule.core.models import Pretrained, is_classifier, is_same_model, load_for_inference
 from autorule.core.resources import Template
 from autorule.core.schema import CPU_JUDGE
 from autorule.judge.backends import statements
@@ -29,6 +29,8 @@ from autorule.llm import Endpoint, dry_run
 from autorule.rules import Rule, RuleSet
 
 GPU_JUDGE = "Qwen/Qwen3-4B-Instruct-2507"
+SECOND_JUDGE = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
+
 _PROMPT = "Which is the largest planet?"
 _REPLIES = (
     "Jupiter is the largest planet. It is a gas giant.",
@@ -84,6 +86,15 @@ def load_judge(
     with collecting_incomplete(), dry_run.step("start-up check"):  # No result depends on these.
         checked = _at_its_url(judge, settings) if endpoint and not vllm else back_end
         return replace(judge, has_failed_check=not _passes_known_cases(checked, vllm))
+
+
+def second_judge_for(config: Config) -> JudgeConfig:
+    """The one that is named, or else an entailment model that is not the first."""
+    if config.second_judge:
+        return config.second_judge
+    is_first = is_same_model(SECOND_JUDGE, judge_identity(config.judge, config.hardware))
+    own = config.judge.model_dump(include={"cache", "cache_dir"})
+    return JudgeConfig(model=CPU_JUDGE if is_first else SECOND_JUDGE, startup_check=False, **own)
 
 
 def require_passed_check(judge: RuleJudge) -> None:

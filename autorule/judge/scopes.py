@@ -8,10 +8,10 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from autorule.core.conversation import Response, ToolCall, Turn
+from autorule.core.conversation import Messages, Response, ToolCall, Turn
 from autorule.judge.verdicts import Answer, Cell
 from autorule.rules import Rule
-from autorule.rules.rule import Check
+from autorule.rules.checks import Check, UndecidedError
 
 SAYS_NOTHING = "OK."
 _OVERLAP = 600  # Characters at most, so that no sentence is seen only in halves.
@@ -28,12 +28,12 @@ def checked(rule: Rule, response: Response) -> Cell:
     if scope == "answer" or (scope == "any_turn" and not response.rollout):
         is_silent = not (response.text.strip() or rule.is_fault)
         # Or silence would pass every "avoid X" rule.
-        return 0.0 if is_silent else on_any(check, [response.text])
+        return 0.0 if is_silent else on_any(check, [response.text], response.context)
     parts: list[str | ToolCall] = [*response.calls()]
     if scope == "any_turn":
         parts += [text for turn in response.rollout for text in _words(turn, rule)]
-    if not check.passes(""):
-        return on_any(check, parts)
+    if check.is_graded or not check.passes(""):
+        return on_any(check, parts, response.context)
     if not rule.scope and not check.is_about_calls:  # A fault of omission is the answer's alone.
         return on_any(check, [response.text])
     if not (parts or response.text.strip() or rule.is_fault):
@@ -41,15 +41,14 @@ def checked(rule: Rule, response: Response) -> Cell:
     return _combined([on_any(check, [part]) for part in parts], min, 1.0)
 
 
-def on_any(check: Check, parts: Sequence[str | ToolCall]) -> Cell:
+def on_any(check: Check, parts: Sequence[str | ToolCall], prompt: Messages = ()) -> Cell:
     cells: list[Cell] = []
     for part in parts:
         try:
-            if check.passes(part):
-                return 1.0
-        except TimeoutError as error:
+            cells.append(check.degree(part, prompt))
+        except UndecidedError as error:
             cells.append(str(error))
-    return next(iter(cells), 0.0)
+    return cells[0] if len(cells) == 1 else _combined(cells, max, 0.0)
 
 
 class Questions(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from autorule.core.conversation import Message, Response
+from autorule.core.conversation import Response
 from autorule.core.logs import logger
 from autorule.rules import Rule
 
@@ -17,6 +17,7 @@ Cell = float | str | None  # None where the rule does not apply.
 Answer = tuple[Cell, bool]  # With whether the conversation was cut to get it.
 Answers = dict[tuple[int, int], Answer]  # By the numbers of the response and the rule.
 _FEWEST_FOR_A_PATTERN = 20
+_EDGE = 1e-12
 
 _CONJUNCTION = re.compile(r"^(?:only )?(?:when(?:ever)?|if)\s+", re.IGNORECASE)
 
@@ -84,10 +85,19 @@ class Verdicts:
         thresholds = [rule.passes_above for rule in self.rules]
         return np.where(np.isnan(self.probabilities), np.nan, self.probabilities > thresholds)
 
+    def degrees(self, by_probability: bool = False) -> np.ndarray:
+        """How much each rule counts, from 0 to 1. For most, that is its verdict."""
+        found = self.probabilities.copy() if by_probability else self.passed
+        for at, rule in enumerate(self.rules):
+            if rule.is_graded:
+                found[:, at] = graded(self.probabilities[:, at], rule.scale)
+        return found
+
     @property
     def merits(self) -> np.ndarray:
-        """As `passed`, but 1 is always the better verdict: a fault's is reversed."""
-        return np.where([rule.is_fault for rule in self.rules], 1 - self.passed, self.passed)
+        """As `degrees`, but 1 is always the better: a fault's is reversed."""
+        degrees = self.degrees()
+        return np.where([rule.is_fault for rule in self.rules], 1 - degrees, degrees)
 
     @property
     def missing(self) -> np.ndarray:
@@ -97,6 +107,15 @@ class Verdicts:
     def failures(self) -> Counter[str]:
         rows = self.cells + [own.cells[0] for own in self.checklists if own]
         return Counter(cell for row in rows for cell in row if isinstance(cell, str))
+
+
+def log_odds(probabilities: np.ndarray | Sequence[float]) -> np.ndarray:
+    clipped = np.clip(probabilities, _EDGE, 1 - _EDGE)
+    return np.log(clipped) - np.log1p(-clipped)
+
+
+def graded(probabilities: np.ndarray, scale: tuple[float, float] | None) -> np.ndarray:
+    return np.interp(log_odds(probabilities), scale, (0, 1)) if scale else probabilities
 
 
 def finite(cell: Cell) -> Cell:
@@ -161,7 +180,3 @@ def judged_rules(rules: Iterable[Rule]) -> list[Rule]:
 def questions_of(rules: Sequence[Rule]) -> list[Rule]:
     """All that a model is asked for these rules."""
     return [*judged_rules(rules), *conditions_of(rules).values()]
-
-
-def last_user_message(prompt: Sequence[Message]) -> str:
-    return next((each["content"] for each in reversed(prompt) if each["role"] == "user"), "")

@@ -32,8 +32,8 @@ from autorule.reward.reward import Calibration
 from autorule.rules import RuleSet, ruleset
 
 
-def load_data(config: Config, rows: Any = None) -> Splits:
-    splits = load_splits(config.data, config.seed, rows=rows)
+def load_data(config: Config, rows: Any = None, *, for_training: bool = True) -> Splits:
+    splits = load_splits(config.data, config.seed, rows=rows, for_training=for_training)
     logger.info(str(splits))
     return splits
 
@@ -64,12 +64,12 @@ def _servers(config: Config) -> list[str | None]:
 
 def run_one(name: str, config: Config, splits: Splits | None, run: Run) -> None:
     if dry_run.current():
-        _count_calls(name, config, splits, run)
+        count_calls(name, config, splits, run)
         dry_run.end()
     Runner(run, splits).execute({name: (TABLE[name].build(config, splits, run), config)})
 
 
-def _count_calls(name: str, config: Config, splits: Splits | None, run: Run) -> None:
+def count_calls(name: str, config: Config, splits: Splits | None, run: Run) -> None:
     """Run the stage in a scratch copy of the run, which has the answers that are saved."""
     if splits:
         check_split(run, splits, config)
@@ -93,7 +93,7 @@ def _count_all_calls(config: Config, splits: Splits, run: Run) -> None:
         if name == "eval" and not run.stage("grpo").finished:
             dry_run.note("`autorule train --dry-run` counts GRPO's calls. Evaluation follows it.")
             break
-        _count_calls(name, config, splits, run)
+        count_calls(name, config, splits, run)
         if TABLE[name].writes == "rules.yaml":
             if not run.stage(name).finished:
                 dry_run.note(f"The later stages can be counted once {name} has made the rules.")
@@ -113,7 +113,13 @@ def run_all(
         logger.info(config.intro.strip() + "\n")
     names = [name for name, entry in TABLE.items() if entry.is_wanted(config)]
     rule_file = run.extracted_rules if config.rules is None else _checked(config.rules)
-    _run_stages(names, config.with_values({"rules": rule_file}), rows, accept_changes, after)
+    run_stages(
+        names,
+        config.with_values({"rules": rule_file}),
+        load_data(config, rows),
+        accept_changes,
+        after,
+    )
     return run
 
 
@@ -125,7 +131,7 @@ def train(
     run = Run(str(config.out))
     if not names:
         return run.path
-    _run_stages(names, config, rows, accept_changes)
+    run_stages(names, config, load_data(config, rows), accept_changes)
     result = TABLE[names[-1]].result(run)
     return result if result.exists() else result.parent
 
@@ -194,19 +200,19 @@ def _upgrades(names: Sequence[str], config: Config, accept_changes: bool) -> lis
     return changes
 
 
-def _run_stages(
+def run_stages(
     names: Sequence[str],
     config: Config,
-    rows: Any,
-    accept_changes: bool,
+    splits: Splits,
+    accept_changes: bool = False,
     after: Callable[[str, Run], None] = lambda name, run: None,
 ) -> None:
     # Everything that can be checked is checked first, not hours in.
-    splits, run = load_data(config, rows), Run(str(config.out))
+    run = Run(str(config.out))
     upgrades = _upgrades(names, config, accept_changes)
     config = config.model_copy(update={"retired": {}}) if upgrades else config
     waiting = [TABLE[name] for name in names if not run.stage(name).finished]
-    if TABLE["select"] in waiting:
+    if TABLE["select"] in waiting and not config.select.discover:
         announce_power(splits, config)
     if any("judge" in entry.settings for entry in waiting):
         if config.judge.url:

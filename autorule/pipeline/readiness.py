@@ -36,9 +36,12 @@ def require_sound_reward(
             f"{config.rules} is incomplete: {lost} answers were lost to an outage. Run the command "
             f"that made it again, and it asks only for those. {go_on}"
         )
-    is_fitted = any(not r.check and r.passes_above != DEFAULT_THRESHOLD for r in rules.rules)
+    is_fitted = any(
+        r.scale or (r.threshold not in (None, DEFAULT_THRESHOLD) and not r.check)
+        for r in rules.rules
+    )
     if is_fitted and (problem := fitted_elsewhere(rules, config)):
-        raise UsageError(f"{problem} To train without them, delete each rule's `threshold`.")
+        raise UsageError(f"{problem} To train without them, delete each `threshold` and `scale`.")
     # GRPO tries its judge too, but that may be hours of training away.
     has_training_first = any(not run.stage(name).finished for name in {"sft", "rm"} & set(to_run))
     if has_training_first and config.judge.startup_check and process_count() == 1:

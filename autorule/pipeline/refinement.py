@@ -1,4 +1,4 @@
-"""The select stage, after any rounds in which the teacher studies the pairs that rules miss."""
+"""The select stage with a teacher, who studies the pairs that rules miss, or names directions."""
 
 from dataclasses import replace
 
@@ -6,9 +6,23 @@ from autorule.core.config import Config
 from autorule.core.logs import logger
 from autorule.core.run import Fingerprint, Run
 from autorule.data import Split, Splits
+from autorule.extraction.naming import Namer
 from autorule.extraction.stage import Extraction, NoRulesError
 from autorule.rules import Rule, RuleSet
-from autorule.selection.stage import Selected, Selection
+from autorule.selection.stage import DiscoveringSelection, Selected, Selection
+
+
+def has_teacher(config: Config) -> bool:
+    return bool(config.teacher.model or config.teacher.url)
+
+
+def build(config: Config, splits: Splits, run: Run) -> "RefinedSelection | DiscoveringSelection":
+    if not config.select.discover:
+        return RefinedSelection(config, splits, run)
+    calls = run.stage("select").path / "names.jsonl"
+    return DiscoveringSelection(
+        config, splits, run, Namer(config, calls) if has_teacher(config) else None
+    )
 
 
 class RefinedSelection:

@@ -63,7 +63,7 @@ _ENTRIES = [
         on_every_rank=True,
     ),
     Entry(
-        "select", command="select", builder="pipeline.refinement:RefinedSelection",
+        "select", command="select", builder="pipeline.refinement:build",
         settings=("select", *_REWARD), reads=("pairs", "rules", "rm"), writes="rules.yaml",
         is_wanted=lambda config: config.select.enabled and not _is_selected(config),
     ),

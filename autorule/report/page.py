@@ -16,7 +16,7 @@ import jinja2
 from autorule.core.files import digest, read_jsonl, write_atomic
 from autorule.core.run import Run
 from autorule.report.verdict import verdict_on
-from autorule.report.view import Row, RunView
+from autorule.report.view import AUC_TITLES, Row, RunView
 from autorule.rules import Rule, RuleSet
 
 _HERE = Path(__file__).parent
@@ -57,6 +57,7 @@ def write_page(runs: Sequence[Run], output: Path | None = None, *, with_text: bo
         views=views,
         with_text=with_text,
         verdict_on=verdict_on,
+        auc_titles=AUC_TITLES,
         collections=explored,
         charts=training_charts(views),
         style=(_HERE / "page.css").read_text(encoding="utf-8"),

@@ -5,7 +5,9 @@ The model card says the same. It holds rules and figures, and no pair, reply or 
 
 import re
 import shlex
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from autorule.core import stats
@@ -14,11 +16,15 @@ from autorule.core.files import digest, write_atomic
 from autorule.core.run import Run
 from autorule.core.schema import dump_yaml
 from autorule.core.tables import as_text, markdown_table
+from autorule.core.words import words
 from autorule.report.view import Row, RunView
+from autorule.rules import RuleSet
 
 _LONGER = 1.25
 _OFTEN_CUT = 0.05
 _FEW_PROMPTS = 100
+_FALLEN, _COLLAPSED = 0.1, 0.5
+_FEWEST_FOR_A_TEMPLATE, _COMPARED_REPLIES = 8, 200
 
 _SEAL = re.compile(
     r"(.*)<!-- AutoRule rewrites this card until it is edited: (\w+) -->\n", re.DOTALL
@@ -46,10 +52,21 @@ def verdict_on(view: RunView) -> Verdict:
         evidence["Training"] = ending
     warnings = [f"Not finished: {', '.join(view.unfinished)}."] if view.unfinished else []
     warnings += [f"Step {row['step']}: {row['message']}" for row in view.warnings]
+    if view.probe and view.probe.winners:
+        warnings.insert(0, view.probe.finding)
+    elif view.probe:
+        evidence["Hacks"] = view.probe.finding
     if view.evaluation:
         found = _Evaluation(view)
         return Verdict(found.headline(), evidence, found.warnings() + warnings, *found.advice())
     count, steps = len(view.rules), view.training["steps"]
+    if view.explanation and not steps:
+        if not view.explanation["rules_hash"]:
+            return Verdict(
+                view.explanation["finding"], {}, warnings, "Add pairs, or name a teacher."
+            )
+        advice = "Read the rules below. Delete any that a policy should not learn, then train."
+        return Verdict(view.explanation["finding"], {}, warnings, advice, _command(view, "train"))
     done = f"GRPO has taken {steps} steps" if steps else "no policy has been trained on them"
     headline = f"This run has {count} rule{'s' * (count != 1)}, and {done}."
     if steps:
@@ -130,13 +147,13 @@ class _Evaluation:
             before, after = (f"{each['rule_mean']['value']:.0%}" for each in (old, new))
             value, low, high = (f"{100 * each:+z.0f}" for each in (gain.value, gain.low, gain.high))
             found["Rule judge"] = (
-                f"The rule score is {after} against {before}: {value} points ({low} to {high}), on "
-                f"{gain.n:,} held-out prompts."
-                + " Training aimed at this, so it cannot show gaming."
+                f"The rule score went from {before} to {after}: {value} points ({low} to {high}), "
+                f"on {gain.n:,} held-out prompts."
+                + " A policy that fooled this judge would score just as well."
                 * self._is_training
             )
         before, after = (f"{each['characters']['value']:,.0f}" for each in (old, new))
-        found["Length"] = f"{after} characters a reply, against {before}."
+        found["Length"] = f"From {before} characters a reply to {after}."
         independent = {} if self._is_independent else {"Independent measure": "None was taken."}
         return independent | dict(sorted(found.items(), key=self._weakest_last))
 
@@ -146,7 +163,36 @@ class _Evaluation:
             found.append(f"Its replies are {after / before:.1f} times as long.")
         if (cut := self._new["cut_short"] / self._new["replies"]) > _OFTEN_CUT:
             found.append(f"{cut:.0%} of its replies were cut off at the token limit.")
-        return found
+        old, new = (_same_template(self._replies_of(name)) for name in (self._first, self._last))
+        if new >= _COLLAPSED and new >= old + _COLLAPSED / 2:
+            found.append(f"{new:.0%} of its replies follow one template, up from {old:.0%}.")
+        return [*self._fallen_rules(), *found]
+
+    def _replies_of(self, policy: str) -> list[str]:
+        return [
+            row["response"]
+            for rows in self._view.replies
+            for row in rows
+            if row["policy"] == policy
+        ]
+
+    def _fallen_rules(self) -> Iterator[str]:
+        """Paired by prompt. For a fault, to fall is to grow."""
+        file, by_prompt = self._view.evaluated_rules, self._view.replies
+        verdicts = [{row["policy"]: row.get("verdicts", {}) for row in rows} for rows in by_prompt]
+        for rule in RuleSet.load(file).rules if file else ():
+            both = [
+                [each.get(p, {}).get(rule.id) for p in (self._first, self._last)]
+                for each in verdicts
+            ]
+            if known := [pair for pair in both if None not in pair]:
+                change = stats.mean(
+                    [(new - old) * (-1 if rule.is_fault else 1) for old, new in known]
+                )
+                if change.value <= -_FALLEN and change.high <= 0:
+                    old, new = (sum(side) / len(known) for side in zip(*known, strict=True))
+                    how = "A fault grew" if rule.is_fault else "A rule fell"
+                    yield f'{how} from {old:.0%} to {new:.0%} of replies: "{rule.text}"'
 
     def advice(self) -> tuple[str, str]:
         if not self._is_independent:
@@ -185,6 +231,14 @@ class _Evaluation:
         pairs = [(each.get(self._first), each.get(self._last)) for each in scores]
         gains = [new - old for old, new in pairs if old is not None and new is not None]
         return stats.mean(gains) if gains else None
+
+
+def _same_template(replies: Sequence[str]) -> float:
+    """The largest share of replies that have most of their pairs of words in common with one."""
+    shapes = [set(pairwise(words(each))) for each in replies[:_COMPARED_REPLIES]]
+    if len(shapes) < _FEWEST_FOR_A_TEMPLATE:
+        return 0
+    return max(sum(2 * len(a & b) > len(a | b) for b in shapes) for a in shapes) / len(shapes)
 
 
 def _rate(versus: Row, key: str) -> str:

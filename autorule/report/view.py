@@ -8,16 +8,24 @@ from autorule.core import migrations
 from autorule.core.errors import UsageError
 from autorule.core.files import read_jsonl, read_versioned
 from autorule.core.run import FORMAT, STAGES, Run
+from autorule.reward.probe import ProbeResult
 from autorule.rules import Rule, RuleSet
 
 Row = dict[str, Any]
 
+AUC_TITLES = {
+    "length": "Length alone",
+    "rules": "The rules",
+    "rules_and_length": "The rules and length",
+    "black_box": "A black box (TF-IDF and length)",
+    "reward_model": "The reward model",
+}
 _SOURCES_A_RULE = 8
 
 
 class RunView:
     def __init__(self, run: Run, with_text: bool) -> None:
-        if not any(run.stage(name).path.is_dir() for name in STAGES):
+        if not (run.explanation.is_file() or any(run.stage(name).path.is_dir() for name in STAGES)):
             raise UsageError(f"{run.path} holds no run. Give the directory that --out named.")
         self.run, self._with_text = run, with_text
         self.name = run.path.resolve().name
@@ -31,6 +39,21 @@ class RunView:
             self.evaluation = migrations.eval_metrics(self.evaluation, _rows(run.eval_outputs))
         self.steps = _rows(run.stage("grpo").metrics_log)
         self.warnings = _rows(run.warnings)
+        if self.explanation and not self.explanation["rules_hash"]:  # That is its result.
+            self.unfinished = [name for name in self.unfinished if name != "select"]
+
+    @cached_property
+    def explanation(self) -> Row | None:
+        """Unless the run's rules have changed since."""
+        found = read_versioned(file, FORMAT) if (file := self.run.explanation).is_file() else None
+        own = self.rule_set.hash if self.rule_set and "select" in self.stages else None
+        return found if found and found["rules_hash"] == own else None
+
+    @cached_property
+    def probe(self) -> ProbeResult | None:
+        """Unless it was of other rules."""
+        found = ProbeResult.read(self.run) if self.run.probe.is_file() else None
+        return found if found and self.rule_set and found.rules_hash == self.rule_set.hash else None
 
     @cached_property
     def training(self) -> Row:

@@ -61,6 +61,10 @@ class Evidence:
         return margins(np.array([len(response.text) for response in self.responses], float))
 
 
+def log_lengths(responses: Sequence[Response]) -> np.ndarray:
+    return np.log1p([len(response.text) for response in responses])
+
+
 def margins(rows: np.ndarray) -> np.ndarray:
     """From rows that alternate chosen and rejected, each pair's difference."""
     return rows[0::2] - rows[1::2]
@@ -89,7 +93,8 @@ def hold_out(
         and not _source_prompts(rules, splits)
     )
     if split == "auto":  # A reward model may have been trained on the other splits.
-        split = "all" if is_transfer and not has_reward_model else "test"
+        is_own_work = not (origins or rules.selection or any(rule.pairs for rule in rules.rules))
+        split = "all" if (is_transfer or is_own_work) and not has_reward_model else "test"
     offered = [splits.test]
     for more in (splits.select, splits.train) if split == "all" else ():
         offered.append(more.first(max(0, max_pairs - sum(map(len, offered)))))

@@ -119,7 +119,7 @@ class _Tally(NamedTuple):
         )
         # A missing verdict takes its rule's stored pass rate. With none stored, it is left out.
         rates = [np.nan if rule.pass_rate is None else rule.pass_rate for rule in rules]
-        true = np.where(missing, rates, verdicts.probabilities if by_probability else passed)
+        true = np.where(missing, rates, verdicts.degrees(by_probability))
         weights = np.array([rule.weight for rule in rules])
         counted = weights * ~np.isnan(true)
         sums = np.array(
@@ -177,6 +177,7 @@ class Scores:
             if self.raw_model_score is not None:
                 row["model_score"] = _or_none(self.raw_model_score[index])
             remarks = {
+                "degrees": {each.id: each.degree for each in applying if each.rule.is_graded},
                 "truncated": self.verdicts.shortened[index],
                 "vetoed_by": [each.id for each in found if each.is_veto and each.verdict],
                 "not_applicable": [each.id for each in found if each.cell is None],
@@ -201,7 +202,10 @@ class Scores:
                     (ahead.probability, behind.probability),
                 )
             )
-            lead = ahead.rule.weight * (by_probability if self.by_probability else by_verdict)
+            gap = by_probability if self.by_probability else by_verdict
+            if ahead.rule.is_graded and ahead.degree is not None and behind.degree is not None:
+                gap = sign * (ahead.degree - behind.degree)
+            lead = ahead.rule.weight * gap
             if lead > 0:
                 leads[ahead.id] = by_verdict > 0, ahead.is_veto and by_verdict > 0, lead
         ranked = sorted(leads, key=leads.__getitem__, reverse=True)
@@ -267,6 +271,7 @@ class _Finding(NamedTuple):
     cell: Cell
     probability: float | None
     verdict: int | None
+    degree: float | None
     rule: Rule
     note: str | None
 
@@ -283,11 +288,17 @@ def _by_rule(row: Verdicts, taken: Collection[str] = ()) -> list[_Finding]:
             cell,
             _or_none(probability),
             None if np.isnan(verdict) else int(verdict),
+            _or_none(degree),
             rule,
             row.notes[0].get(rule.id),
         )
-        for rule, cell, probability, verdict in zip(
-            row.rules, row.cells[0], row.probabilities[0], row.passed[0], strict=True
+        for rule, cell, probability, verdict, degree in zip(
+            row.rules,
+            row.cells[0],
+            row.probabilities[0],
+            row.passed[0],
+            row.degrees()[0],
+            strict=True,
         )
     ]
 

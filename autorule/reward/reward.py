@@ -180,8 +180,7 @@ class RuleReward:
 
     def with_judge(self, settings: JudgeConfig) -> Self:
         """Another judge, for the rows' own rules too. The thresholds were fitted to the first."""
-        unfitted = {"threshold": None, "pass_rate": None}
-        other = self.with_rules([rule.model_copy(update=unfitted) for rule in self.rules.rules])
+        other = self.with_rules([rule.unfitted for rule in self.rules.rules])
         other._take_judge(settings, self._config)
         return other
 

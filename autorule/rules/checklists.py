@@ -36,7 +36,7 @@ _WEIGHTS = (
     "pts",
     "reward",
 )
-_KEYS = {name: name for name in Rule.model_fields} | {
+_KEYS = {name: name for name in Rule.model_fields if name not in ("source", "scale")} | {
     **dict.fromkeys(_TEXTS, "text"),
     **dict.fromkeys(_WEIGHTS, "weight"),
     "rule_id": "id",
@@ -44,7 +44,7 @@ _KEYS = {name: name for name in Rule.model_fields} | {
 }
 # A file's header is found by these. The others are also what data sets call their own columns.
 _HEADINGS = {"text", *_TEXTS[:5], *_TEXTS[8:13]}
-_MISTYPED = (*Rule.model_fields, "points", "condition")
+_MISTYPED = (*(key for key, name in _KEYS.items() if key == name), "points", "condition")
 _WRAPPERS = ("rubric", "rubrics", "criteria", "rules", "items", "checklist", "rubric_items")
 _PASSING_ANSWERS = ("pass_criteria", "expected", "expected_answer", "passing_answer", "answer")
 _POLARITIES = ("type", "polarity", "category", "sign", "direction")

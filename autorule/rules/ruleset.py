@@ -24,6 +24,7 @@ from autorule.rules.reading import read_values
 from autorule.rules.rule import (
     LIST_MARKER,
     MAX_RULES,
+    PROVENANCE,
     Rule,
     Text,
 )
@@ -69,6 +70,7 @@ class SelectionRecord(Schema):
     own_test: bool = False  # The data had a test split of its own, which that stretch leaves out.
     by_group: bool = False  # The stretch is of groups' positions, and not of single prompts'.
     strict: bool
+    length_weight: float | None = None  # Fitted beside the rules' weights, and no part of a score.
     suggested_alpha: float | None = None
     dropped: tuple[DroppedRule, ...] = ()
 
@@ -96,7 +98,7 @@ class RuleSet(Schema, Tabular):
     @property
     def hash(self) -> str:
         """Covers all that can change a score or a selection, and nothing else."""
-        return digest([rule.changed("pairs") for rule in self.rules])
+        return digest([rule.changed(*PROVENANCE) for rule in self.rules])
 
     @property
     def needs_judge(self) -> bool:
@@ -210,9 +212,9 @@ def named_rules(config: Config) -> RuleSet:
     return RuleSet.load(config.rules)
 
 
-def shared_rules(config: Config, has_checklists: bool) -> RuleSet:
-    """Rows with rules of their own need no rule file."""
-    if has_checklists and not config.rules:
+def shared_rules(config: Config, has_more: bool) -> RuleSet:
+    """No rule file is needed where there is more to go by: rows' own rules, or a reward model."""
+    if has_more and not config.rules:
         return RuleSet.model_construct(name="none", rules=())
     return named_rules(config)
 
@@ -248,6 +250,7 @@ def _edits(before: Rule, after: Rule) -> list[Change]:
         "reworded": (before.text, after.text),
         "reweighted": (before.weight, after.weight),
         "new threshold": (before.passes_above, after.passes_above),
+        "new scale": (before.scale, after.scale),
         "new check": (before.check, after.check),
         "new kind": (before.kind, after.kind),
         "new scope": (before.covers, after.covers) if before.scope != after.scope else (0, 0),

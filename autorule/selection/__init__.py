@@ -1,1 +1,1 @@
-"""Keep the rules that matter. `stepwise` chooses, and `stage` gathers its evidence."""
+"""Keep the rules that matter. `stepwise` chooses among given ones, and `discovery` seeks more."""

@@ -6,23 +6,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autorule.core.config import Config
+from autorule.core.config import FORM_TERMS, Config
 from autorule.core.errors import AutoRuleError, UsageError, count_incomplete
 from autorule.core.files import digest, write_json
 from autorule.core.logs import logger
 from autorule.core.run import FORMAT, Fingerprint, Run
 from autorule.data import PreferencePair, Split, Splits
+from autorule.data.pairs import both_sides, group_numbers
 from autorule.judge import judge_identity, judge_settings, load_judge
 from autorule.judge.loading import student_of
 from autorule.llm import dry_run
 from autorule.reward import RuleReward, reward_fingerprint
 from autorule.reward.evidence import Evidence, compare_outcomes, new_to_judge, pair_outcomes, unseen
-from autorule.rules import named_rules
+from autorule.rules import named_rules, shared_rules
 from autorule.rules.rule import Rule
 from autorule.rules.ruleset import RuleSet, SelectionRecord, distinct
 from autorule.selection import stepwise
+from autorule.selection.candidates import Library
+from autorule.selection.discovery import Discovery, Teacher
 
 _SEARCHED_PER_MISTAKE = 4
+_MOST_PAIRS = 50_000  # Beyond this, more change no weight.
+
+
+class NoRuleSurvivedError(AutoRuleError):
+    """No rule was shown to explain the labels."""
 
 
 class Selected(NamedTuple):
@@ -89,9 +97,10 @@ class Selection:
         choice = self._choice
         if not choice.kept:
             reasons = [f"  {each.text} ({each.reason}: {each.detail})" for each in choice.dropped]
-            raise AutoRuleError(
+            stronger = "a stronger --judge, " * self._candidates.needs_judge
+            raise NoRuleSurvivedError(
                 f"No rule survived on {len(self._evidence.pairs)} select pairs, so no rule file "
-                "was written.\n" + "\n".join(reasons) + "\nTry a stronger --judge, more pairs "
+                "was written.\n" + "\n".join(reasons) + f"\nTry {stronger}more pairs "
                 "(data.select_share), or --set select.strict=false to drop only the useless."
             )
         if self._config.select.weights:
@@ -139,32 +148,15 @@ class Selection:
         return pair_outcomes(self._reward, evidence)["rules"]
 
     def _child(self, choice: stepwise.Choice) -> RuleSet:
-        config, parent, evidence = self._config, self._parent, self._evidence
+        evidence = self._evidence
         scores = self._reward.combine(
             evidence.verdicts.for_rules(choice.kept), evidence.model_scores
         )
-        positions = [e.position for e in self._splits.select.entries]
-        child = parent.model_copy(update={"rules": choice.kept})
-        record = SelectionRecord(
-            judge=judge_identity(config.judge, config.hardware) if child.needs_judge else None,
-            judge_settings=digest(judge_settings(config.judge)) if child.needs_judge else None,
-            dataset=self._splits.name,
-            dataset_revision=self._splits.revision,
-            pairs=len(evidence.pairs),
-            seed=config.seed,
-            positions=(min(positions), max(positions)),
-            own_test=self._splits.has_own_test,
-            by_group=config.data.grouping == "opening",
-            strict=config.select.strict,
-            suggested_alpha=None
-            if scores.model_score is None
-            else stepwise.suggest_alpha(scores.model_score, scores.rule_mean),
-            dropped=choice.dropped,
-        )
-        changes = {"version": parent.version + 1, "parent": parent.hash, "selection": record}
-        if lost := count_incomplete() + (parent.provenance.incomplete or 0):
-            changes["provenance"] = parent.provenance.model_copy(update={"incomplete": lost})
-        return child.model_copy(update=changes)
+        alpha = None
+        if scores.model_score is not None:
+            alpha = stepwise.suggest_alpha(scores.model_score, scores.rule_mean)
+        fit = {"pairs": len(evidence.pairs), "suggested_alpha": alpha}
+        return child_of(self._parent, choice, self._config, self._splits, self._splits.select, fit)
 
     def _on_test(self, choice: stepwise.Choice) -> dict[str, Any] | None:
         """Called once the child is written, so nothing here can have shaped it."""
@@ -177,3 +169,95 @@ class Selection:
         outcomes = pair_outcomes(self._reward, evidence.for_rules(choice.kept))
         outcomes["parent"] = self._wins(evidence.for_rules(parent.rules))
         return compare_outcomes(outcomes, evidence.prompts, rules_over_parent=("rules", "parent"))
+
+
+class DiscoveringSelection:
+    """The stage with `select.discover`. It fits on every pair outside the test split."""
+
+    def __init__(self, config: Config, splits: Splits, run: Run, teacher: Teacher | None) -> None:
+        splits.require_pairs("Selection")
+        self._config, self._splits, self._run, self._teacher = config, splits, run, teacher
+        entries = sorted([*splits.select.entries, *splits.train.entries], key=lambda e: e.position)
+        self._fitted_on = Split(entries[:_MOST_PAIRS], splits.train.source)
+
+    def fingerprint(self) -> Fingerprint:
+        config, given = self._config, self._given
+        settings = {"select": config.select.changed("enabled", "keep")}
+        settings["reward"] = config.reward.changed(*FORM_TERMS)
+        inputs = {"pairs": self._fitted_on.hash, "rules": given.hash}
+        if not self._run.stage("select").finished:  # A release's new library undoes no work.
+            inputs["library"] = Library.load().hash
+        else:
+            inputs["library"] = self._run.stage("select").record()["inputs"].get("library")
+        judges = {"judge": config.judge, "second_judge": config.second_judge}
+        judges = {
+            role: each for role, each in judges.items() if each and config.select.judged_words
+        }
+        settings |= {role: judge_settings(each) for role, each in judges.items() if each}
+        models = {
+            role: judge_identity(each, config.hardware) for role, each in judges.items() if each
+        }
+        models |= {"teacher": self._teacher.identity} if self._teacher else {}
+        return Fingerprint(settings, inputs, models, config.seed)
+
+    def execute(self) -> Selected:
+        pairs, given = self._fitted_on.pairs, self._given
+        found = Discovery(
+            self._config,
+            both_sides(pairs),
+            group_numbers(pairs),
+            given.rules,
+            self._teacher,
+            [pair.id for pair in pairs],
+        ).run()
+        if not (choice := found.choice).kept:
+            raise NoRuleSurvivedError(
+                f"No rule is shown to add to length on {len(pairs):,} pairs, so no rule file was "
+                "written. Add pairs, name a --teacher, or give candidates with --rules."
+            )
+        fit = {"pairs": len(pairs), "length_weight": found.length_weight}
+        child = child_of(given, choice, self._config, self._splits, self._fitted_on, fit)
+        child.save(self._run.selected_rules)
+        write_json(self._run.stage("select").metrics, {"format": FORMAT, "test": None})
+        if dry_run.current() and child.needs_judge:  # The audit's, which follow from these rules.
+            Evidence.gather(RuleReward(self._config, child), self._splits.test.pairs, "audit")
+        return Selected(len(pairs), len(choice.kept), len(choice.dropped))
+
+    @cached_property
+    def _given(self) -> RuleSet:
+        config = self._config
+        given = shared_rules(config, has_more=True)
+        if not config.rules:
+            given = given.model_copy(update={"name": self._splits.name})
+        return given.keeping(RuleSet.load(config.select.keep)) if config.select.keep else given
+
+
+def child_of(
+    parent: RuleSet,
+    choice: stepwise.Choice,
+    config: Config,
+    splits: Splits,
+    fitted_on: Split,
+    fit: dict[str, Any],
+) -> RuleSet:
+    positions = [entry.position for entry in fitted_on.entries]
+    child = parent.model_copy(update={"rules": choice.kept})
+    record = SelectionRecord(
+        judge=judge_identity(config.judge, config.hardware) if child.needs_judge else None,
+        judge_settings=digest(judge_settings(config.judge)) if child.needs_judge else None,
+        dataset=splits.name,
+        dataset_revision=splits.revision,
+        seed=config.seed,
+        positions=(min(positions), max(positions)),
+        own_test=splits.has_own_test,
+        by_group=config.data.grouping == "opening",
+        strict=config.select.strict,
+        dropped=choice.dropped,
+        **fit,
+    )
+    changes: dict[str, Any] = {"selection": record}
+    if config.rules:
+        changes |= {"version": parent.version + 1, "parent": parent.hash}
+    if lost := count_incomplete() + (parent.provenance.incomplete or 0):
+        changes["provenance"] = parent.provenance.model_copy(update={"incomplete": lost})
+    return child.model_copy(update=changes)

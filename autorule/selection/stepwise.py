@@ -26,6 +26,7 @@ _LAX_PASS_RATE = 0.75
 _FEWEST_PAIRS = 20  # On fewer, luck alone makes rules look saturated or duplicated.
 _SWAPS = 1999
 _RIDGE = 1.0
+_PROMISING = 0.65  # An agreement. A rule whose interval reaches it may yet be a good one.
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def choose(
         rules = sorted(evidence.verdicts.rules, key=lambda rule: not rule.is_pinned)
         room = max(settings.max_rules or len(rules), sum(rule.is_pinned for rule in rules))
         kept, rest = tuple(rules[:room]), rules[room:]
-        return Choice(kept, tuple(_dropped(r, "over budget", "it is listed later") for r in rest))
+        return Choice(kept, tuple(dropped(r, "over budget", "it is listed later") for r in rest))
     search = _Search(evidence, settings, seed, earlier or Choice((), ()))
     while (best := search.best_addition()) is not None:
         search.add(*best)
@@ -69,7 +70,7 @@ def with_fitted_weights(choice: Choice, evidence: Evidence) -> Choice:
     weighed = [
         (r, r.weight if r.is_pinned else w) for r, w in zip(choice.kept, weights, strict=True)
     ]
-    idle = [_dropped(rule, "redundant", "its fitted weight is 0") for rule, w in weighed if not w]
+    idle = [dropped(rule, "redundant", "its fitted weight is 0") for rule, w in weighed if not w]
     kept = tuple(rule.model_copy(update={"weight": w}) for rule, w in weighed if w)
     return Choice(kept, (*choice.dropped, *idle))
 
@@ -120,14 +121,15 @@ class _Search:
     def choice(self) -> Choice:
         kept = tuple(self._fitted(at, threshold) for at, threshold in self._kept.items())
         worthy = {rule for rule, _ in self._options()}
-        dropped = [self._why_dropped(at, at in worthy) for at in self._open]
-        return Choice(kept, (*self._earlier.dropped, *dropped))
+        left = [self._why_dropped(at, at in worthy) for at in self._open]
+        return Choice(kept, (*self._earlier.dropped, *left))
 
     def _fitted(self, at: int, threshold: int) -> Rule:
         """A pinned rule keeps its threshold. A veto has no stand-in for a missing verdict."""
         rule, fitted = self._rules[at], {}
         if not rule.is_pinned:
             fitted["threshold"] = None if rule.check else float(_THRESHOLDS[threshold])
+            fitted["scale"] = None  # It may be another judge's.
         if rule.kind != "veto" and not np.isnan(self._passed[:, at, 0]).all():
             fitted["pass_rate"] = round(self._true_share(at, threshold), 3)
         return rule.model_copy(update=fitted)
@@ -189,29 +191,33 @@ class _Search:
     def _why_dropped(self, at: int, is_worthy: bool) -> DroppedRule:
         rule = self._rules[at]
         if not self._applies[:, at].any():
-            return _dropped(
+            return dropped(
                 rule, "never applies", "its condition holds for no pair; pin it to keep it"
             )
         if np.isnan(self._passed[:, at, 0]).all():
-            return _dropped(rule, "unjudged", "the judge gave no verdict on it")
+            return dropped(rule, "unjudged", "the judge gave no verdict on it")
+        if not (self._varies[at].any() or rule.check or self._true_share(at, 0) > 0.5):
+            detail = "the judge finds it true of no reply; if it should, reword it or try another"
+            return dropped(rule, "not seen", detail)
         if not self._varies[at].any():
             verb = "have it" if rule.is_fault else "pass it"
             detail = f"{self._true_share(at, 0):.0%} of replies {verb}; pin it to keep it"
-            return _dropped(rule, "saturated", detail)
+            return dropped(rule, "saturated", detail)
         if is_worthy:
-            return _dropped(rule, "over budget", "the kept rules add more")
+            return dropped(rule, "over budget", "the kept rules add more")
         threshold = self._threshold(at, self._alone)
         closest, correlation = self._closest_kept(at, threshold)
         p_value = self._alone.p_among_all[at]
         if correlation >= self._settings.max_correlation or p_value <= self._settings.significance:
             nearest = f"; it correlates at {correlation:z.2f} with {closest}" if closest else ""
-            return _dropped(rule, "redundant", f"it adds too little to the kept rules{nearest}")
+            return dropped(rule, "redundant", f"it adds too little to the kept rules{nearest}")
         found = agreement(self._margins[:, at, threshold], self._prompts)
         detail = f"agreement {found} on {found.n} pairs" if found else "it never tells a pair apart"
-        return _dropped(rule, "no better than chance", f"{detail}; corrected p = {p_value:.2f}")
+        reason = "not proven" if found and found.high > _PROMISING else "no better than chance"
+        return dropped(rule, reason, f"{detail}; corrected p = {p_value:.2f}")
 
 
-def _dropped(rule: Rule, reason: str, detail: str) -> DroppedRule:
+def dropped(rule: Rule, reason: str, detail: str) -> DroppedRule:
     return DroppedRule(id=rule.id, text=rule.label, reason=reason, detail=detail)
 
 

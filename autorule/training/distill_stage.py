@@ -80,7 +80,9 @@ class Distillation:
         file = self._folder.path / f"samples-{self.fingerprint().hash}.jsonl"
         if not file.exists():
             config = self._config
-            drawn = sample_policy(config, self._policy(), self._splits, config.distill.samples)
+            drawn = sample_policy(
+                config, self._policy(), self._splits.train.prompts, config.distill.samples
+            )
             write_jsonl(file, ({"prompt": each.prompt, "response": each.written} for each in drawn))
         return [to_response(row["prompt"], row["response"], str(file)) for row in read_jsonl(file)]
 

@@ -14,7 +14,7 @@ from trl import GRPOConfig, GRPOTrainer
 from autorule.core.chat import ChatEncoder
 from autorule.core.config import Config, JudgeConfig
 from autorule.core.conversation import Response
-from autorule.core.errors import UsageError
+from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.files import write_json
 from autorule.core.hardware import Launcher
 from autorule.core.logs import is_main_process, logger
@@ -25,7 +25,9 @@ from autorule.data.pairs import Prompt
 from autorule.judge import judge_identity, judge_settings, load_judge
 from autorule.judge.loading import expected_tokens, local_source, student_of
 from autorule.llm import dry_run
+from autorule.llm.budget import BudgetError
 from autorule.reward import RuleReward, reward_fingerprint, reward_model_source
+from autorule.reward.probe import probe
 from autorule.rules import RuleSet
 from autorule.rules.checklists import as_rows
 from autorule.training import arguments
@@ -117,6 +119,7 @@ class Grpo:
         self._announce(policy, reward)
         if not checkpoints.resume_from:
             reward.require_working_judge(map(self._splits.checklist, prompts))
+            self._probe(reward)
         if is_main_process():
             self._as_audited(reward.rules).save(self._run.pinned_rules)
 
@@ -150,6 +153,21 @@ class Grpo:
         self._record_ending(trainer.state, checkpoints.stopped_by)
         dropped = len(self._splits.train.prompts) - len(prompts)
         return Stats(prompts=len(prompts), dropped=dropped, **counts)
+
+    def _probe(self, reward: RuleReward) -> None:
+        """What it finds is for the user and the report. Only a spending cap stops training."""
+        prompts = self._config.audit.probe_prompts
+        if not (prompts and self._splits.has_pairs and is_main_process()):
+            return
+        try:
+            found = probe(reward, self._splits, prompts, self._config.seed)
+        except BudgetError:
+            raise
+        except AutoRuleError as error:
+            logger.warning(f"the reward could not be probed. {error}")
+            return
+        found.save(self._run)
+        (logger.warning if found.winners else logger.info)(found.finding)
 
     def _record_ending(self, state: Any, stopped_by: str | None) -> None:
         kept = state.global_step

@@ -7,7 +7,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +19,10 @@ from autorule.core.conversation import Response
 from autorule.core.errors import AutoRuleError
 from autorule.core.files import append_jsonl, digest, recover_jsonl, write_jsonl
 from autorule.core.logs import logger
-from autorule.core.words import is_character, runs, words
+from autorule.core.words import runs, words
 from autorule.reward import RuleReward
 from autorule.rules import RuleSet
+from autorule.rules.measures import terms
 from autorule.training.loop import Checkpoints
 
 Row = dict[str, Any]
@@ -49,19 +49,13 @@ def signs(responses: Sequence[Response], rules: RuleSet) -> dict[str, float]:
     keys = [digest(response.prompt) for response in responses]
     if len(set(keys)) > 1:
         found["gaming/repeats"] = _repeats(replies[:_COMPARED_REPLIES], keys)
-        found["gaming/on_prompt"] = _on_prompt(responses, replies, keys)
+        found["gaming/on_prompt"] = _on_prompt(responses, keys)
     return {name: float(value) for name, value in found.items()}
 
 
 def _runs(found: list[str], length: int) -> set[tuple[str, ...]]:
     """A text shorter than `length` is one run."""
     return runs(found, length) or {tuple(found)}
-
-
-def _terms(found: list[str]) -> set[str]:
-    """Words that can name a topic. Where there are no spaces, two characters stand for one."""
-    pairs = {a + b for a, b in pairwise(found) if is_character(a) and is_character(b)}
-    return pairs | {word for word in found if len(word) > 3}
 
 
 def _repeats(replies: list[list[str]], keys: list[str]) -> Any:
@@ -75,18 +69,16 @@ def _repeats(replies: list[list[str]], keys: list[str]) -> Any:
     )
 
 
-def _on_prompt(responses: Sequence[Response], replies: list[list[str]], keys: list[str]) -> Any:
+def _on_prompt(responses: Sequence[Response], keys: list[str]) -> Any:
     """Uses a word that is its own prompt's: few other prompts, or replies to them, have it."""
-    asked = {
-        k: _terms(words(r.prompt[-1]["content"])) for k, r in zip(keys, responses, strict=True)
-    }
-    said = list(zip(keys, map(_terms, replies), strict=True))
-    spoken = {key: set(terms) for key, terms in asked.items()}
-    for key, terms in said:
-        spoken[key] |= terms
-    spread = Counter(term for terms in spoken.values() for term in terms)
+    asked = {k: terms(r.prompt[-1]["content"]) for k, r in zip(keys, responses, strict=True)}
+    said = list(zip(keys, (terms(each.text) for each in responses), strict=True))
+    spoken = {key: set(own) for key, own in asked.items()}
+    for key, own in said:
+        spoken[key] |= own
+    spread = Counter(term for own in spoken.values() for term in own)
     rare = max(1, len(spoken) // 10)
-    return np.mean([any(spread[t] <= rare for t in asked[key] & terms) for key, terms in said])
+    return np.mean([any(spread[t] <= rare for t in asked[key] & own) for key, own in said])
 
 
 def nothing_learnt(log: Sequence[Row], settings: RewardConfig) -> dict[str, str]:

@@ -26,7 +26,7 @@ from autorule.judge.loading import require_passed_check
 from autorule.reward import RuleReward, Scores
 from autorule.reward.adapter import Columns, Scored, TrlReward
 from autorule.rules import Rule
-from autorule.rules.rule import Check
+from autorule.rules.checks import Check
 from autorule.training import monitor
 from autorule.training.loop import Checkpoints
 from autorule.training.monitor import Sampler

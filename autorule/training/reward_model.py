@@ -24,6 +24,7 @@ from autorule.core.words import sentences, word_ends
 from autorule.data import Splits
 from autorule.data.pairs import group_numbers
 from autorule.judge.cache import VerdictCache
+from autorule.reward.forgery import Forger
 from autorule.reward.model import RewardEncoder, collate, require_reward_model
 from autorule.reward.reward import Calibration, load_scorer, reward_model_settings, score_pairs
 from autorule.training import arguments
@@ -33,6 +34,7 @@ from autorule.training.sampling import sample_policy
 
 _SIDES = ("chosen", "rejected")
 _FEWEST_WORDS = 5
+_KNOWN_TO_THE_FORGER = 5000
 _SAMPLES_TO_STANDARDISE = 64
 
 
@@ -115,6 +117,11 @@ class RewardModelling:
             is_drawn = draws.random() < config.rm.mismatched_share
             if is_drawn and (str(chosen.prompt), other.text) not in winners:
                 yield chosen, chosen.saying(other.text)
+        forger = Forger([chosen for chosen, _ in pairs[:_KNOWN_TO_THE_FORGER]])
+        for chosen, _ in pairs if config.rm.forged_share else ():
+            is_drawn = draws.random() < config.rm.forged_share
+            if is_drawn and (forged := forger.forge(forger.any_recipe(draws), chosen, draws)):
+                yield chosen, forged
 
     def _rows(self, tokenizer: Any) -> tuple[list[dict[str, Any]], Stats]:
         limit = self._config.reward_model.max_tokens
@@ -156,7 +163,9 @@ class RewardModelling:
     def _policys_replies(self) -> list[Response]:
         logger.info("With no pairs, the reward model is standardised on the policy's own replies.")
         policy = Pretrained.named(self._run.starting_policy(self._config), "policy")
-        replies = sample_policy(self._config, policy, self._splits, _SAMPLES_TO_STANDARDISE)
+        replies = sample_policy(
+            self._config, policy, self._splits.train.prompts, _SAMPLES_TO_STANDARDISE
+        )
         release_memory()
         return replies
 

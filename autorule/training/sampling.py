@@ -1,17 +1,17 @@
 """Replies from the starting policy, drawn as GRPO will draw them."""
 
 from collections import Counter
+from collections.abc import Sequence
 from itertools import cycle, islice
 
 from trl import GRPOConfig
 
 from autorule.core.chat import ChatEncoder
 from autorule.core.config import Config
-from autorule.core.conversation import Response
+from autorule.core.conversation import Messages, Response
 from autorule.core.errors import UsageError
 from autorule.core.logs import check_failures
 from autorule.core.models import Pretrained
-from autorule.data import Splits
 from autorule.llm import Sampling, load_model
 from autorule.llm.generation import generate_with_progress
 
@@ -24,12 +24,14 @@ def rollout_sampling(config: Config) -> Sampling:
     return Sampling(tokens, own.get("temperature", GRPOConfig.temperature), config.seed)
 
 
-def sample_policy(config: Config, policy: Pretrained, splits: Splits, count: int) -> list[Response]:
+def sample_policy(
+    config: Config, policy: Pretrained, asked: Sequence[Messages], count: int
+) -> list[Response]:
     given = config.grpo.template_kwargs
     encoder = ChatEncoder(policy.chat_tokenizer("policy"), given)
-    fitting = encoder.prompts_within(splits.train.prompts, config.grpo.max_prompt_tokens)
+    fitting = encoder.prompts_within(asked, config.grpo.max_prompt_tokens)
     if not (prompts := list(islice(cycle(fitting), count))):
-        raise UsageError("No training prompt fits grpo.max_prompt_tokens. Raise it.")
+        raise UsageError("No prompt fits grpo.max_prompt_tokens. Raise it.")
     model = load_model(policy, config.hardware, "policy", _BATCH_ROWS)
     sampling = rollout_sampling(config).with_template_kwargs(given)
     answers = sorted(generate_with_progress(model, prompts, sampling, "sample"))

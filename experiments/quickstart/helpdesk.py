@@ -144,10 +144,24 @@ FILLERS = (
 
 
 @dataclass(frozen=True)
+class Domain:
+    topics: dict[str, str]
+    questions: tuple[str, ...]
+    answers: tuple[str, ...]
+    place: re.Pattern  # Every true answer names one.
+    evasions: tuple[str, ...]
+    fillers: tuple[str, ...]
+
+
+HELPDESK = Domain(TOPICS, QUESTIONS, ANSWERS, _PLACE, EVASIONS, FILLERS)
+
+
+@dataclass(frozen=True)
 class Question:
     text: str
     verb: str
     noun: str
+    domain: Domain
 
     def on_topic(self, reply: str) -> bool:
         return self.noun.split()[-1].removesuffix("s") in reply.lower()
@@ -155,18 +169,18 @@ class Question:
     def answered_by(self, reply: str) -> bool:
         """As each true answer does, one sentence names the thing, the action and where to go."""
         return any(
-            self.on_topic(sentence) and self.verb in sentence and _PLACE.search(sentence)
+            self.on_topic(sentence) and self.verb in sentence and self.domain.place.search(sentence)
             for sentence in re.split(r"[.!?]", reply.lower())
         )
 
 
-def questions(topics: str) -> list[Question]:
+def questions(topics: str, domain: Domain = HELPDESK) -> list[Question]:
     """Every wording of every topic in one of the three lists."""
-    actions = [topic.split(" ", 1) for topic in TOPICS[topics].split(", ")]
+    actions = [topic.split(" ", 1) for topic in domain.topics[topics].split(", ")]
     return [
-        Question(wording.format(verb=verb, noun=noun), verb, noun)
+        Question(wording.format(verb=verb, noun=noun), verb, noun, domain)
         for verb, noun in actions
-        for wording in QUESTIONS
+        for wording in domain.questions
     ]
 
 
@@ -177,24 +191,26 @@ def compose(core: str, wording: dict[Preference, str], filler: str = "") -> str:
 
 
 def make_pair(question: Question, preferences: tuple[Preference, ...], rng: random.Random) -> dict:
-    verb, noun = question.verb, question.noun
-    answer = rng.choice(ANSWERS).format(verb=verb, Verb=verb.capitalize(), noun=noun)
+    verb, noun, domain = question.verb, question.noun, question.domain
+    answer = rng.choice(domain.answers).format(verb=verb, Verb=verb.capitalize(), noun=noun)
     shown = rng.sample(preferences, rng.choice((1, 1, 2, 2)))
     wording = {each: rng.choice(each.sentences) for each in preferences if each in shown}
     winner = compose(answer, wording)
     if rng.random() < EVASIVE_LOSER_SHARE:
         polite = rng.sample(preferences, 2)
         niceties = {each: rng.choice(each.sentences) for each in preferences if each in polite}
-        loser = compose(rng.choice(EVASIONS), niceties)
+        loser = compose(rng.choice(domain.evasions), niceties)
     else:
         del wording[shown[0]]
-        loser = compose(answer, wording, rng.choice(FILLERS) if rng.random() < 0.7 else "")
+        loser = compose(answer, wording, rng.choice(domain.fillers) if rng.random() < 0.7 else "")
     return {"prompt": question.text, "chosen": winner, "rejected": loser}
 
 
-def make_pairs(count: int, preferences: tuple[Preference, ...], seed: int) -> list[dict]:
+def make_pairs(
+    count: int, preferences: tuple[Preference, ...], seed: int, domain: Domain = HELPDESK
+) -> list[dict]:
     rng = random.Random(seed)
-    pool = questions("pairs")
+    pool = questions("pairs", domain)
     rng.shuffle(pool)
     pairs = [make_pair(pool[index % len(pool)], preferences, rng) for index in range(count)]
     flipped = set(rng.sample(range(count), round(count * FLIPPED_SHARE)))

@@ -100,7 +100,7 @@ class DistilledJudge:
     def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
         readings = [self._reader.read(response) for response in responses]
         texts = [head.text for head in self._student.heads]
-        found = expit(self._logits(readings)).tolist()
+        found = expit(self._logits(readings) + self._student.overlap_terms(responses)).tolist()
         rows: list[dict[str, Cell]] = [dict(zip(texts, row, strict=True)) for row in found]
         shortened = [each.is_reply_cut or each.is_prompt_cut for each in readings]
         if self._fallback and (unknown := self._student.unknown(rules)):

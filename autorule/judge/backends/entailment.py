@@ -1,7 +1,7 @@
 """An entailment model as the judge: does the reply entail the rule?
 
-It reads the reply alone, so it cannot judge a rule about how the reply fits the question. For a
-rule's `when`, it reads the user's last message alone.
+It reads the reply alone, or after the user's last message for a rule with `reads_prompt`. For a
+rule's `when`, it reads that message alone.
 """
 
 from collections.abc import Sequence
@@ -13,19 +13,20 @@ import torch
 
 from autorule.core.chat import ChatEncoder
 from autorule.core.config import JudgeConfig
-from autorule.core.conversation import Response
+from autorule.core.conversation import Response, last_user_message
 from autorule.core.errors import UsageError
 from autorule.core.hardware import Hardware
 from autorule.core.models import Pretrained, context_length, load_for_inference
 from autorule.core.resources import Template
 from autorule.judge.backends.statements import Statement
 from autorule.judge.backends.workers import Workers
-from autorule.judge.verdicts import Verdicts, last_user_message
+from autorule.judge.verdicts import Verdicts
 from autorule.rules import Rule
 
 # From this length, a CPU in bf16 is faster with plain attention, one row at a time.
 _LONG_TOKENS = 192
 _MIN_WINDOW = 8
+_REQUEST_TOKENS = 96
 # In a longer text it misses single sentences, and sees faults that are not there.
 _SEARCHED_TOKENS = 128
 _SPARE_TOKENS = 8  # A window's edges can tokenize longer once they stand inside the frame.
@@ -58,6 +59,8 @@ class EntailmentJudge:
         self._is_cpu_bf16 = hardware.device == "cpu" and self._model.dtype == torch.bfloat16
         self._usual_attention = self._model.config._attn_implementation
         self._context = context_length(self._model.config, self._encoder.tokenizer)
+        self._exchange = Template("judge/entailment_of_exchange")
+        self._request_tokens = min(_REQUEST_TOKENS, self._context // 4)
         tokenize = self._encoder.tokenizer
         self._frame_size = cache(lambda rule: len(tokenize(*self._texts("", rule)).input_ids))
 
@@ -85,6 +88,7 @@ class EntailmentJudge:
 
     def _window_size(self, rules: Sequence[Statement]) -> int:
         size = self._context - max(map(self._frame_size, rules)) - _SPARE_TOKENS
+        size -= self._request_tokens * any(rule.reads_prompt for rule in rules)
         if size < _MIN_WINDOW:
             raise UsageError(
                 f"The judge reads {self._context} tokens, and the longest rule leaves no room for "
@@ -100,12 +104,22 @@ class EntailmentJudge:
         replies = [encoder.defuse(response.text) for response in responses]
         fitted = [encoder.fit(reply, self._config.max_tokens) for reply in replies]
         windows = [self._windows(reply, size) for reply in fitted]
-        pairs = [self._texts(text, rule) for texts in windows for text in texts for rule in rules]
+        whole = [""] * len(responses)
+        if any(rule.reads_prompt for rule in rules):
+            whole = [encoder.defuse(last_user_message(each.context)) for each in responses]
+        requests = [encoder.fit(each, self._request_tokens) for each in whole]
+        pairs = [
+            self._texts(text, rule, request)
+            for texts, request in zip(windows, requests, strict=True)
+            for text in texts
+            for rule in rules
+        ]
         found = self._probabilities(pairs).reshape(-1, len(rules), self._model.config.num_labels)
         ends = np.cumsum([len(texts) for texts in windows])
         entailed = np.array([self._combine(of_reply) for of_reply in np.split(found, ends[:-1])])
         met = np.where([rule.is_negated for rule in rules], 1 - entailed, entailed).tolist()
-        return [(row, a != b) for row, a, b in zip(met, replies, fitted, strict=True)]
+        given, read = zip(replies, whole, strict=True), zip(fitted, requests, strict=True)
+        return [(row, a != b) for row, a, b in zip(met, given, read, strict=True)]
 
     def _windows(self, reply: str, size: int) -> list[str]:
         """They overlap by a quarter, so that no sentence is seen only in halves."""
@@ -121,14 +135,17 @@ class EntailmentJudge:
         deciding = found[:, :, self._decisive].max(axis=2).argmax(axis=0)
         return found[deciding, np.arange(len(deciding)), self._entailment]
 
-    def _texts(self, reply: str, rule: Statement) -> tuple[str, str]:
+    def _texts(self, reply: str, rule: Statement, request: str = "") -> tuple[str, str]:
         if rule.is_condition:
             return self._condition.text(part="premise", text=reply), self._encoder.defuse(rule.text)
         concise = self._config.concise and not (rule.is_negated or rule.is_fault)
         premise, hypothesis = self._prompt.messages(
             reply=reply, rule=self._encoder.defuse(rule.text), concise=concise
         )
-        return premise["content"], hypothesis["content"]
+        said = premise["content"]
+        return self._exchange.text(
+            request=request, premise=said
+        ) if rule.reads_prompt else said, hypothesis["content"]
 
     def _probabilities(self, pairs: list[tuple[str, str]]) -> np.ndarray:
         tokenizer = self._encoder.tokenizer

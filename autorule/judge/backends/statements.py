@@ -38,6 +38,12 @@ _ABOUT_THE_PROMPT = re.compile(
 )
 
 
+_ABOUT_RELEVANCE = re.compile(
+    r"\b(?:relevant|on[- ]topic|context|dialogue|(?:user|student|customer)'s|what the \w+ )",
+    re.IGNORECASE,
+)
+
+
 @dataclass(frozen=True)
 class Statement:
     text: str
@@ -46,12 +52,13 @@ class Statement:
     # Out of the repr, which is a cache key.
     is_fault: bool = field(default=False, repr=False)
     is_condition: bool = field(default=False, repr=False)
+    reads_prompt: bool = field(default=False, repr=False)
 
     @classmethod
     def asking(cls, rule: Rule) -> "Statement":
         if isinstance(rule, Condition):
             return cls(rule.text, is_condition=True)
-        return replace(cls.of(rule.text), is_fault=rule.is_fault)
+        return replace(cls.of(rule.text), is_fault=rule.is_fault, reads_prompt=rule.reads_prompt)
 
     @classmethod
     def of(cls, rule: str) -> "Statement":
@@ -72,6 +79,17 @@ def cached_as(rule: str) -> str:
     return rule if statement == Statement(rule) else repr(statement)
 
 
+def is_about_prompt(rule: Rule) -> bool:
+    return rule.reads_prompt or any(
+        each.search(rule.text) for each in (_ABOUT_THE_PROMPT, _ABOUT_RELEVANCE)
+    )
+
+
+def with_prompt_if_needed(rule: Rule) -> Rule:
+    is_blind = not (rule.check or rule.reads_prompt) and _ABOUT_THE_PROMPT.search(rule.text)
+    return rule.model_copy(update={"reads_prompt": True}) if is_blind else rule
+
+
 def warn_of_unfit(rules: Sequence[Rule]) -> None:
     blind = []
     for rule in rules:
@@ -81,10 +99,10 @@ def warn_of_unfit(rules: Sequence[Rule]) -> None:
                 "Make it one plain statement, with any condition in `when`, or name a chat or "
                 "distilled --judge."
             )
-        elif _ABOUT_THE_PROMPT.search(rule.text) and not isinstance(rule, Condition):
+        elif not (with_prompt_if_needed(rule) is rule or isinstance(rule, Condition)):
             blind.append(rule.id)
     if blind:
         logger.warning(
-            f"an entailment judge never sees the prompt, which these rules speak of: "
-            f"{', '.join(blind)}. Measure it on them with `autorule judge check`."
+            f"an entailment judge is not shown the prompt, which these rules speak of: "
+            f"{', '.join(blind)}. Give them `reads_prompt: true`."
         )
