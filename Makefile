@@ -6,6 +6,8 @@ export PYTHON TORCH_INDEX
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
+# With a GPU, vLLM samples the rollouts.
+VLLM := $(shell [ "$$(uname)" = Linux ] && nvidia-smi >/dev/null 2>&1 && echo ,vllm)
 
 .PHONY: install run test test-slow test-distributed test-vllm test-trainers lint
 
@@ -49,7 +51,7 @@ lint: install
 		echo "pip offers no CPU build of torch, so the CUDA build follows (several GB)." \
 			"To avoid it, stop now and set TORCH_INDEX as docs/install.md describes."; \
 	fi
-	$(PIP) --constraint constraints.txt --editable ".[dev]"
+	$(PIP) --constraint constraints.txt --editable ".[dev$(VLLM)]"
 	touch $@
 
 .venv-vllm/installed: tests/real_vllm/install.sh

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         evaluate_policy,
         explain_pairs,
         extract_rules,
+        pack_reward,
         plan_training,
         probe_reward,
         run_pipeline,
@@ -46,9 +47,9 @@ __all__ = [
     "AuditResult", "AutoRuleError", "Reward", "Rule", "RuleSet", "UsageError", "audit_rules",
     "calibrate_judge", "check_judge", "compare_audits", "compare_layouts", "compute_score",
     "distill_judge", "estimate_calls", "evaluate_policy", "explain_pairs", "export_pairs",
-    "extract_rules", "inspect_pairs", "plan_training", "probe_reward", "rank_replies",
-    "review_pairs", "run_pipeline", "score_replies", "select_rules", "train_policy", "win_rate",
-    "write_report",
+    "extract_rules", "inspect_pairs", "pack_reward", "plan_training", "probe_reward",
+    "rank_replies", "review_pairs", "run_pipeline", "score_replies", "select_rules", "train_policy",
+    "win_rate", "write_report",
 ]  # fmt: skip
 
 # TRL's trainers report each run to the Hub, unless this is set. A user's own setting stands.

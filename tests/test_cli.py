@@ -216,9 +216,13 @@ def test_the_wheel_runs_outside_the_checkout(site, serve, tiny_config):
     done = python("-m", "autorule", "run", "--config", tiny_config, *teacher, **site)
     assert done.returncode == 0, done.stderr
     assert "The trained policy is in" in done.stdout
+    done = python("-m", "autorule", "explain", "helpdesk", "--set=select.judged_words=0", **site)
+    assert "AUC on" in done.stdout, done.stderr
 
 
 def test_the_gpu_check_runs_at_tiny_size():
     done = python(REPOSITORY / "experiments/gpu_check/run.py", "--tiny", HF_HUB_OFFLINE="1")
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["training_seconds"].keys() == {"sft", "rm", "grpo"}
+    report = json.loads(done.stdout)
+    assert report["stages"].keys() == {"sft", "rm", "grpo"}
+    assert [len(report[name]["sampling"]) for name in ("step", "stock_step")] == [3, 2]

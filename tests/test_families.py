@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import datasets
 import peft
 import pytest
 import tiny
@@ -14,10 +15,13 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from autorule import AutoRuleError, Reward
 from autorule.core.chat import ChatEncoder
+from autorule.core.conversation import Response
 from autorule.core.markup import ReplyFormat
 from autorule.core.models import Pretrained
+from autorule.integrations.server import read_sample
 from autorule.llm import Sampling
 from autorule.llm.local import LocalModel
+from autorule.reward.model import RewardEncoder
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 CHATML = ["<|im_end|>", "<|im_start|>"]
@@ -259,3 +263,69 @@ def test_markers_that_no_list_has_are_found_in_the_template():
     )
     turn = ReplyFormat(ChatEncoder(tokenizer)).read(tokenizer("<muse>Hm.</muse>Yes.").input_ids)
     assert (turn.thinking, turn.text) == ("Hm.", "Yes.")
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4"])
+def test_a_multimodal_policy_keeps_its_processor_and_trains_no_tower(train, family, monkeypatch):
+    Path(save(family), "preprocessor_config.json").write_text('{"size": 28}')
+    unused, step = [], torch.optim.AdamW.step
+
+    def noting(self, *more):
+        unused.extend(p for group in self.param_groups for p in group["params"] if p.grad is None)
+        return step(self, *more)
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", noting)
+    Path("e.json").write_text(json.dumps([HAS_E]))
+    train("--policy", family, "--rules=e.json", "--set=rm.enabled=false")
+    assert not unused  # DDP fails on any.
+    for stage in ("sft", "grpo"):
+        assert Path(f"run/{stage}/model/preprocessor_config.json").read_text() == '{"size": 28}'
+
+
+@pytest.mark.parametrize("flags", [[], ["--dry-run"]])
+def test_a_policy_that_cannot_be_a_reward_model_is_refused_before_sft(train, flags):
+    said = train("--policy", save("gemma4"), "--set=rm.base=null", *flags, expect=2).err
+    assert "rm.base" in said
+    assert not Path("run/sft/model").exists()
+
+
+def test_sft_does_not_teach_an_empty_thought(train, monkeypatch):
+    seen, make = [], datasets.Dataset.from_list
+    monkeypatch.setattr(datasets.Dataset, "from_list", lambda rows: seen.extend(rows) or make(rows))
+    train("--policy", save("qwen3"), "--stage=sft")
+    ids, mask = seen[0]["input_ids"], seen[0]["completion_mask"]
+    decode = AutoTokenizer.from_pretrained("qwen3").decode
+    assert decode(ids[: mask.index(1)]).endswith("</think>\n\n")
+    assert "think>" not in decode(ids[mask.index(1) :])
+
+
+@pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be brief."}]])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_openrlhfs_prompts_are_read_by_the_policys_own_template(family, system):
+    encoder = ChatEncoder(tokenizer_of(*FAMILIES[family][:2]))
+    asked = [*system, user("Hi"), {"role": "assistant", "content": "Hello."}, user("Why?")]
+    prompt = encoder.render(asked, for_reply=True)
+    thought = FAMILIES[family][2] or "{1}"
+    query = prompt + thought.format("Hmm.", "Because.") + encoder.tokenizer.eos_token
+    found = read_sample(query, prompt, encoder, "item 0")
+    if family == "gemma3" and system:  # Its template joins the two.
+        asked = [user("Be brief.\n\nHi"), *asked[2:]]
+    assert (list(found.prompt), found.text) == (asked, "Because.")
+
+
+def test_an_unknown_template_is_not_taken_for_a_users_words():
+    prompt = "<|START|><|HUMAN|>Hi<|END|><|BOT|>"
+    with pytest.raises(AutoRuleError, match="--policy"):
+        read_sample(prompt + "Hello", prompt, None, "item 0")
+
+
+@pytest.mark.parametrize(
+    ("name", "roles"), [("Skywork/Skywork-Reward-V2-Qwen3-1.7B", 2), ("other", 3)]
+)
+def test_a_reward_model_gets_no_system_prompt_against_its_card(name, roles):
+    tokenizer = tokenizer_of(*FAMILIES["qwen3"][:2])
+    tokenizer.name_or_path = name
+    response = Response(({"role": "system", "content": "Be brief."}, user("Hi")), "Hello.")
+    inputs, _ = RewardEncoder(tokenizer, AutoConfig.for_model("qwen3"), 512).encode(response)
+    text = tokenizer.decode(inputs["input_ids"])
+    assert (text.count("<|im_start|>"), "Be brief." in text) == (roles, True)

@@ -192,3 +192,43 @@ def test_real_files_load_with_their_own_winners(autorule, pattern):
         for pair in pairs:
             won, lost = (_last_text(pair[side]).strip() for side in ("chosen", "rejected"))
             assert any(a.strip().endswith(won) and b.strip().endswith(lost) for a, b in rest)
+
+
+def sides(rows):
+    return {(row["chosen"][-1]["content"], row["rejected"][-1]["content"]) for row in rows}
+
+
+def test_a_side_may_list_several_replies(autorule):
+    file = REPOSITORY / "tests/inputs/rollouts/several-chosen-and-rejected.jsonl"
+    found = sides(autorule("data", "export", file).rows)
+    assert found == {("About seven minutes.", "An hour or so."), ("A lime.", "A leek.")}
+
+
+@pytest.mark.parametrize("votes", [[1, 7, 0], ["B", "b", "A"], [1, 1, 0, 1], [2, 2, 1, 2, 1, 2, 3]])
+def test_votes_over_several_replies_are_counted(autorule, votes):
+    row = {"prompt": "Which?", "responses": ["One.", "Two.", "Three."], "votes": votes}
+    found = autorule("data", "export", write_rows("votes.jsonl", [row])).rows
+    assert sides(found) == {("Two.", "Three.")}
+
+
+def test_votes_that_could_be_counts_or_picks_are_refused(autorule):
+    row = {"prompt": "Which?", "responses": ["One.", "Two.", "Three."], "votes": [2, 0, 1]}
+    file = write_rows("votes.jsonl", [row])
+    assert "--map scores=votes" in autorule("data", "export", file, expect=2).err
+    assert sides(autorule("data", "export", file, "--map=scores=votes").rows) == {("One.", "Two.")}
+
+
+@pytest.mark.parametrize("before", [0, 400])
+def test_a_nul_in_a_sheet_is_named(autorule, before):
+    lines = "".join(f"Question {n},Yes,No\n" for n in range(before))
+    Path("pairs.csv").write_text(f"prompt,chosen,rejected\n{lines}Why?,Bec\0ause,No\n")
+    said = autorule("data", "export", "pairs.csv", expect=2).err
+    assert f"line {before + 2} holds a NUL" in said
+
+
+@pytest.mark.parametrize("command", [["data", "export"], ["score", "--rules=r.json", "--input"]])
+def test_a_column_nested_too_deep_is_refused(autorule, command):
+    Path("r.json").write_text('[{"text": "It has text.", "check": {"min_chars": 1}}]')
+    start = '{"prompt": "Q", "chosen": "A", "rejected": "B", "response": "A", "more": '
+    Path("deep.jsonl").write_text(start + '{"a": [' * 150 + "1" + "]}" * 150 + "}\n")
+    assert "line 1 is nested over 100 deep" in autorule(*command, "deep.jsonl", expect=2).err

@@ -111,7 +111,7 @@ def test_training_probes_first_and_the_report_names_what_wins(autorule, train):
 
 def test_a_reward_model_is_trained_against_forgeries(train):
     train("--stage=rm", *sets(sft__enabled=False, rm__forged_share=1))
-    assert 500 < read_json("run/rm/stage.json")["counts"]["rows"] <= 2 * 304
+    assert 800 < read_json("run/rm/stage.json")["counts"]["rows"] <= 3 * 304
 
 
 def test_the_report_names_a_rule_that_fell_and_one_template(autorule, cross_encoder):

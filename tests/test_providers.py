@@ -1,6 +1,7 @@
 """Each provider's habits, against a scripted server."""
 
 import errno
+import math
 import signal
 import subprocess
 import sys
@@ -13,8 +14,9 @@ import pytest
 from conftest import read_json, read_rows, sets
 from servers import Http, chat_reply, drop, last_message, reasoning_teacher, step_of, trickle
 
-from autorule import RuleSet
+from autorule import Reward, RuleSet
 from autorule.core.files import append_jsonl
+from autorule.data import to_response
 
 COMMAND = ["extract", "--dataset=helpdesk", "--pairs=6", "--out=run", "--set=teacher.concurrency=1"]
 
@@ -58,13 +60,67 @@ def test_an_unreadable_answer_is_asked_for_three_times_and_then_counted(extract)
     assert "6 of 6 reason calls failed" in result.err
 
 
-@pytest.mark.parametrize("as_date", [False, True])
-def test_retry_after_is_honoured(extract, monkeypatch, as_date):
-    waits = []
-    monkeypatch.setattr("tenacity.nap.time.sleep", waits.append)
-    header = formatdate(time.time() + 500, usegmt=True) if as_date else "500"
-    extract(first(Http(429, headers={"Retry-After": header})))
-    assert waits == [pytest.approx(500, abs=60)]
+@pytest.fixture
+def clock(monkeypatch):
+    """A rate limit's waits take no real time."""
+
+    class Clock:
+        skipped = 0
+        lock = threading.Lock()
+
+        def monotonic(self):
+            return time.monotonic() + self.skipped
+
+        def sleep(self, seconds):
+            end = self.monotonic() + seconds
+            time.sleep(0.002)
+            with self.lock:
+                self.skipped += max(0, end - self.monotonic())
+
+    found = Clock()
+    for module in ("pace", "endpoint"):
+        monkeypatch.setattr(f"autorule.llm.{module}.time", found)
+    return found
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        lambda: Http(429, headers={"Retry-After": "500"}),
+        lambda: Http(429, headers={"Retry-After": formatdate(time.time() + 500, usegmt=True)}),
+        lambda: Http(429, [error("Quota exceeded", details=[{"retryDelay": "500s"}])]),
+        lambda: Http(429, error("Rate limit reached. Please try again in 8m20.5s.")),
+        lambda: Http(429, error("Too many calls. Please retry after 500 seconds.")),
+    ],
+)
+def test_a_stated_wait_is_honoured(extract, clock, refusal):
+    extract(first(refusal()))
+    assert clock.skipped == pytest.approx(500, abs=30)
+
+
+def test_a_limit_by_the_minute_loses_no_pair(extract, clock):
+    taken = []
+
+    def limited(body):
+        with clock.lock:
+            if sum(clock.monotonic() - each < 60 for each in taken) >= 20:
+                return Http(429, error("Too many requests"))
+            taken.append(clock.monotonic())
+        return reasoning_teacher(body)
+
+    # No timeout may pass while the clock jumps.
+    result, requests = extract(
+        limited, "--pairs=30", *sets(teacher={"concurrency": 16, "timeout": 1e5})
+    )
+    assert len(read_rows("run/extract/chains.jsonl")) == 30
+    assert "failed" not in result.err
+    assert len(requests) < 3 * len(taken)
+
+
+def test_a_limit_that_never_lifts_is_given_up_on(extract, clock):
+    result, _ = extract(lambda _: Http(429), "--set=teacher.retries=1", "--pairs=2", expect=1)
+    assert "HTTP 429" in result.err
+    assert 150 < clock.skipped < 400
 
 
 def test_a_wait_past_the_deadline_fails_the_call_at_once(extract):
@@ -224,3 +280,38 @@ def test_two_commands_cannot_take_one_rule_version(serve):
     assert [process.wait(120) for process in processes] == [0, 0]
     versions = [RuleSet.load(f"rules/helpdesk/v{number}.yaml") for number in (1, 2)]
     assert {each.provenance.source for each in versions} == {"chain", "explanation"}
+
+
+def spoken(*tokens):
+    """With log-probabilities: each word is 90% sure, against its opposite."""
+    answer = chat_reply("".join(tokens))
+    content = [
+        {
+            "token": token,
+            "top_logprobs": [
+                {"token": token, "logprob": math.log(0.9)},
+                {"token": token.replace("Yes", "No"), "logprob": math.log(0.1)},
+            ],
+        }
+        for token in tokens
+    ]
+    answer["choices"][0]["logprobs"] = {"content": content}
+    return answer
+
+
+@pytest.mark.parametrize(
+    ("answer", "probability"),
+    [
+        (chat_reply("Yes. The reply", "length"), 1), (chat_reply("No, it does not."), 0),
+        (chat_reply("**Answer:** Yes"), 1), (chat_reply("No apology is missing."), None),
+        (chat_reply("Yes.\nNo."), None), (spoken("**", "Yes", "**"), 0.9),
+        (spoken("**Yes", "**"), 0.9), (spoken("Answer", ":", " Yes"), 1),
+    ],
+)  # fmt: skip
+def test_a_verdict_is_read_however_it_is_dressed(serve, answer, probability):
+    url, settings = serve(lambda _: answer).url, {"judge.startup_check": False}
+    reward = Reward.from_rules(["The reply is kind."], judge_url=url, overrides=settings)
+    (found,) = (
+        reward.evaluate([to_response("Hi", "Hello", "")]).rows(True)[0]["probabilities"].values()
+    )
+    assert found == (probability and pytest.approx(probability))

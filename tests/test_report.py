@@ -1,6 +1,7 @@
 import copy
 import json
 import os
+import re
 import shlex
 import shutil
 from contextlib import contextmanager
@@ -100,7 +101,7 @@ def test_from_5000_pairs_to_marks_to_a_check_of_the_judge(
         "data/train.jsonl", [pair | {"prompt": f"Train {n}"} for n, pair in enumerate(pairs)]
     )
     flags = ["--dataset=data", "--rules", rules_file, "--judge-url", serve_vllm().url, "--out=run"]
-    autorule("audit", *flags, *sets(audit__probe_prompts=0))
+    autorule("audit", *flags, *sets(audit={"probe_prompts": 0, "split": "test"}))
     judged = sorted(
         read_rows("run/audit/verdicts.jsonl"),
         key=lambda row: int(row["prompt"][0]["content"][9:-1]),
@@ -148,6 +149,100 @@ def test_from_5000_pairs_to_marks_to_a_check_of_the_judge(
     } in read_rows("labels.jsonl")
     checked = json.loads(autorule(*command[1:], "--json").out)["rules"][alpha]
     assert (checked["n"], len(checked["disagreements"])) == (12, 1)
+
+
+@pytest.fixture
+def audited(autorule, serve_vllm, rules_file):
+    """Beta decides most pairs, and alpha is against the label in six."""
+    pairs = [
+        {
+            "prompt": f"Question {n}: it\u2019s late.",
+            "chosen": "beta one" if n % 5 else "plain one",
+            "rejected": "plain two" if n % 5 else "alpha two",
+        }
+        for n in range(30)
+    ]
+    flags = ["--dataset", write_rows("pairs.jsonl", pairs), "--rules", rules_file, "--out=run"]
+    autorule("audit", *flags, "--judge-url", serve_vllm().url, *sets(audit__probe_prompts=0))
+    return autorule("report", "run").err
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_the_rule_that_matters_most_is_first_and_leads_to_its_misses(audited, browser, width):
+    with opened(browser, Path("run/report.html"), width) as page:
+        first_screen = page.inner_text(".verdict")
+        assert "The reply says beta. Alone, it picks 90%" in first_screen
+        assert "The longer reply wins" in first_screen
+        assert f"Next: {page.inner_text('.verdict code')}" in audited
+        assert "beta" in page.locator("table.rules tbody").first.inner_text()
+        edges = "cells => cells.map(cell => cell.getBoundingClientRect().right)"
+        assert max(page.locator("td, th").evaluate_all(edges)) <= width
+
+        page.locator("table.rules tbody", has_text="alpha").locator(".against").click()
+        assert page.inner_text("#found").startswith("6 of 30")
+        assert page.locator(".reply").nth(1).bounding_box()["width"] > 250
+        page.fill("#search", "IT'S")
+        assert page.locator("mark").all_inner_texts() == ["it\u2019s"] * 6
+
+        page.goto("about:blank")
+        page.go_back()
+        page.wait_for_timeout(100)
+        is_filtered = page.input_value("#verdict") != "Any"
+        assert page.inner_text("#found").startswith("6 of" if is_filtered else "30 of")
+        assert bool(page.locator("mark").count()) == bool(page.input_value("#search"))
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_marks_are_neither_lost_nor_stuck(audited, browser, autorule, width):
+    context = browser.new_context(viewport={"width": width, "height": 700})
+    page, other = context.new_page(), context.new_page()
+    for each in (page, other):
+        each.goto(Path("run/report.html").absolute().as_uri())
+        each.click("#mark-tab")
+    page.click("#wrong")
+    other.click("#skip")
+    other.click("#undo")
+    page.reload()
+    page.click("#mark-tab")
+    assert page.inner_text("#marked").startswith("1 marked")
+
+    page.focus("#rule")
+    page.keyboard.press("r")
+    page.click("h1")
+    page.keyboard.press("r")
+    assert page.inner_text("#marked").startswith("1 marked")
+
+    page.select_option("#order", "marked")
+    assert "You marked this wrong" in page.inner_text("#case")
+    page.click("#right")
+    page.select_option("#order", "hardest")
+    page.select_option("#order", "marked")
+    assert "You marked this right" in page.inner_text("#case")
+    page.click("#undo")
+    assert "You marked this wrong" in page.inner_text("#case")
+
+    page.select_option("#order", "hardest")
+    for _ in range(60):
+        page.click("#wrong")
+    with page.expect_download() as download:
+        page.click("#download")
+    download.value.save_as("labels.jsonl")
+    command = [*shlex.split(page.inner_text("#command"))[1:], "--json"]
+
+    def advice():
+        return {each["verdict"] for each in json.loads(autorule(*command).out)["rules"].values()}
+
+    assert advice() == {"label more"}
+    write_rows("labels.jsonl", [row | {"picked": "at random"} for row in read_rows("labels.jsonl")])
+    assert "change the judge" in advice()
+
+
+def test_the_report_warns_of_a_reward_model_that_read_little(train, autorule):
+    train("--stage=rm", *sets(sft__enabled=False, reward_model__max_tokens=40))
+    autorule("report", "run")
+    first_screen = Path("run/report.html").read_text().partition("</section>")[0]
+    assert re.search(r"The reward model read only part of \d+ of 304 pairs", first_screen)
+    assert "The reward model picks" in first_screen
 
 
 def test_the_model_has_a_card_that_keeps_the_users_edits(train, autorule, tmp_path):

@@ -248,6 +248,15 @@ def run_pipeline(
     return TrainResult(run.path, run.stage("grpo").model)
 
 
+def pack_reward(run: str | Path, out: str | Path) -> Path:
+    """A run's reward as one folder, which works anywhere and holds no pair."""
+    from autorule.pipeline import packing
+
+    if not (source := Run(run)).exists:
+        raise UsageError(f"{run} holds no run. Give the directory that --out named.")
+    return packing.pack(arguments.settings(source.config, None), Path(out).expanduser().absolute())
+
+
 def write_report(*runs: str | Path, output: Folder = None, with_text: bool = True) -> Path:
     """One self-contained HTML page, by default in the first run."""
     return write_page([*map(Run, runs)], Path(output) if output else None, with_text=with_text)

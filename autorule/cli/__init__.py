@@ -31,7 +31,7 @@ _JOBS: dict[str, list[Any]] = {
     ],
     "Judge replies": [data.score, data.rank, judge.app, data.compare_layouts],
     "Train": [stages.train, serve.app, stages.prefetch, arithmetic.app],
-    "Evaluate": [stages.evaluate, stages.winrate, stages.report],
+    "Evaluate": [stages.evaluate, stages.winrate, stages.report, stages.pack],
 }
 for job, commands in _JOBS.items():
     for each in commands:
@@ -44,7 +44,7 @@ _SPEND = (
     stages.probe, stages.evaluate, data.review, data.score, data.rank, data.compare_layouts,
     judge.check, judge.calibrate, judge.distill,
 )  # fmt: skip
-_READ_NO_TEXT = (stages.init, stages.report, serve.wait, arithmetic.solve)
+_READ_NO_TEXT = (stages.init, stages.report, stages.pack, serve.wait, arithmetic.solve)
 for group in (app, arithmetic.app, data.app, judge.app, rules.app, serve.app):
     for entry in group.registered_commands:
         if entry.callback and entry.callback not in _READ_NO_TEXT:

@@ -54,5 +54,11 @@ def lenient(too_few_to_select: bool) -> list[str]:
 
 
 def after_report(run: Run) -> None:
-    if run.latest_rules() or run.pinned_rules.exists():
+    """The command that the page names, or else one that puts the rules to use."""
+    from autorule.report.verdict import verdict_on
+    from autorule.report.view import RunView
+
+    if command := verdict_on(RunView(run, with_text=False)).command:
+        _say(command)
+    elif run.latest_rules() or run.pinned_rules.exists():
         name("score", "--config", run.config, "--input", "replies.jsonl")

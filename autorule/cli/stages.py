@@ -14,6 +14,7 @@ from autorule.core import resources
 from autorule.core.config import Config
 from autorule.core.errors import UsageError
 from autorule.core.logs import is_main_process, logger
+from autorule.core.models import hide_brief_progress_bars
 from autorule.core.run import Run
 from autorule.pipeline.stages import TRAINING
 from autorule.rules import named_rules, ruleset
@@ -316,3 +317,13 @@ def report(
     """Write one self-contained HTML page."""
     print(autorule.write_report(*directories, output=output, with_text=text))
     next_step.after_report(Run(directories[0]))
+
+
+def pack(
+    directory: Annotated[Path, typer.Argument(metavar="RUN", help="A run directory.")],
+    out: Annotated[Path, options.flag("DIR", "A new or empty folder.")],
+) -> None:
+    """Put a run's reward in one folder that works anywhere, without its pairs or checkpoints."""
+    hide_brief_progress_bars()
+    print(autorule.pack_reward(directory, out))
+    next_step.name("score", "--config", Run(out).config, "--input", "replies.jsonl")

@@ -330,7 +330,7 @@ class MonitorConfig(Schema):
 
 class GrpoConfig(TrainingConfig):
     max_prompt_tokens: PositiveInt = 1024
-    rollouts: Literal["transformers", "colocate", "server"] = "transformers"
+    rollouts: Literal["auto", "transformers", "colocate", "server"] = "auto"
     rollout_url: BaseUrl = "http://127.0.0.1:8000/v1"
     length_penalty: PositiveInt | None = None
     outage_seconds: Annotated[float, Field(ge=0)] = 600

@@ -3,6 +3,7 @@
 import gc
 import hashlib
 import os
+import shutil
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -19,6 +20,12 @@ from autorule.core.hardware import Hardware
 from autorule.core.run import Run, StageFolder
 
 _SAMPLED_BLOCKS, _BLOCK_BYTES = 256, 65536
+
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
 
 GIB = 2**30
 BYTES = {"bfloat16": 2, "float32": 4}
@@ -121,6 +128,15 @@ class Pretrained:
 
         return self._from_pretrained(AutoModel, dtype="float32")
 
+    def copy_processor(self, folder: Path) -> None:
+        """vLLM will not load a multimodal class without these, even for text."""
+        from transformers.utils import cached_file
+
+        for name in _PROCESSOR_FILES:
+            with suppress(OSError):
+                if found := cached_file(self.base.location, name, revision=self.base.revision):
+                    shutil.copyfile(found, folder / name)
+
     def _merged(self, base: Any) -> Any:
         return merge_adapter(base, self.location) if self.adapter else base
 
@@ -140,9 +156,12 @@ def language_model_class(config: Any) -> Any:
     """A multimodal checkpoint's text part has other names for its weights than the whole has."""
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+    return AutoModelForImageTextToText if is_multimodal(config) else AutoModelForCausalLM
+
+
+def is_multimodal(config: Any) -> bool:
     is_whole = any(name.endswith("ForConditionalGeneration") for name in config.architectures or ())
-    is_multimodal = is_whole and config.get_text_config() is not config
-    return AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+    return is_whole and config.get_text_config() is not config
 
 
 def merge_adapter(base: Any, adapter: str | Path) -> Any:

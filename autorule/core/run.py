@@ -208,6 +208,8 @@ class Run:
         self.explanation = self.path / "explanation.json"
         self.probe = self.path / "probe" / "hacks.json"
         self.report = self.path / "report.html"
+        self.pack_record = self.path / "pack.json"  # These two are in a packed reward alone.
+        self.packed_calibration = self.path / "calibration.json"
 
     @property
     def exists(self) -> bool:
@@ -217,6 +219,13 @@ class Run:
     @property
     def has_work(self) -> bool:
         return any(each.has_work for each in map(self.stage, STAGES))
+
+    @classmethod
+    def pack_of(cls, config: Config) -> "Run | None":
+        """The packed reward that a config's reward model, or else its rules, lie in."""
+        paths = (Path(each) for each in (config.reward_model.model, config.rules) if each)
+        folders = (cls(folder) for p in paths if p.is_absolute() for folder in p.parents[:2])
+        return next((each for each in folders if each.pack_record.is_file()), None)
 
     def stage(self, name: str) -> StageFolder:
         return StageFolder(self.path / name)

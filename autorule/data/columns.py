@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 from autorule.core import words
@@ -17,11 +16,9 @@ WATCHED_ROWS = 200
 _CONTENT_NAMES = re.compile(r"input|context|passage|document|article|post|history|system|question")
 _CONTENT_WORDS = 8
 
-column = lru_cache(maxsize=4096)(plain)
-
 
 def by_plain_names(raw: Mapping[Any, Any]) -> Row:
-    return {column(name): None if is_nan(cell) else decoded(cell) for name, cell in raw.items()}
+    return {plain(name): None if is_nan(cell) else decoded(cell) for name, cell in raw.items()}
 
 
 def steps(path: str) -> list[str]:
@@ -31,7 +28,7 @@ def steps(path: str) -> list[str]:
 
 def look_up(row: Row, path: str) -> Any:
     """A column's own name may hold dots, so that is tried first."""
-    if (name := column(path)) in row:
+    if (name := plain(path)) in row:
         return row[name]
     value: Any = row
     for step in steps(path):
@@ -41,7 +38,7 @@ def look_up(row: Row, path: str) -> Any:
         if isinstance(value, list) and re.fullmatch(r"-?\d+", step):
             value = value[int(step)] if -len(value) <= int(step) < len(value) else None
         elif isinstance(value, dict):
-            keys = [key for key in value if column(key) == column(step)]
+            keys = [key for key in value if plain(key) == plain(step)]
             if not keys:
                 return ABSENT
             value = value[keys[0]]
@@ -91,14 +88,14 @@ class Unused:
         self._read |= read
         whole = "\n".join(kept)
         for name, cell in raw.items():
-            self._seen.setdefault(column(name), str(name))
-            if column(name) not in read:
-                fewest = 1 if _CONTENT_NAMES.fullmatch(column(name)) else _CONTENT_WORDS
+            self._seen.setdefault(plain(name), str(name))
+            if plain(name) not in read:
+                fewest = 1 if _CONTENT_NAMES.fullmatch(plain(name)) else _CONTENT_WORDS
                 lost = [text for text in _texts(decoded(cell)) if text.strip() not in whole]
-                self._content[column(name)] += any(words.count(each) >= fewest for each in lost)
+                self._content[plain(name)] += any(words.count(each) >= fewest for each in lost)
 
     def of(self, raw: Mapping[Any, Any]) -> Row:
-        return {name: cell for name, cell in raw.items() if column(name) not in self._read}
+        return {name: cell for name, cell in raw.items() if plain(name) not in self._read}
 
     @property
     def names(self) -> list[str]:
@@ -106,7 +103,7 @@ class Unused:
 
     @property
     def with_content(self) -> list[str]:
-        return [name for name in self.names if self._content[column(name)]]
+        return [name for name in self.names if self._content[plain(name)]]
 
 
 def _texts(cell: Any, depth: int = 3) -> list[str]:

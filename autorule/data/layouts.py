@@ -12,7 +12,7 @@ from typing import Any
 from autorule.core.conversation import Turn
 from autorule.core.errors import UsageError
 from autorule.core.files import digest
-from autorule.core.readers.cells import decoded, leads, number
+from autorule.core.readers.cells import decoded, leads, number, plain
 from autorule.data import columns, pairing, winners
 from autorule.data.columns import Row
 from autorule.data.pairing import make_pair
@@ -131,7 +131,7 @@ class RowReader:
     @property
     def _mapped_columns(self) -> set[str]:
         paths = filter(None, (*self._paths.values(), self._checklist_path, self._group_path))
-        return {columns.column(n) for path in paths for n in (path, *columns.steps(path)[:1])}
+        return {plain(n) for path in paths for n in (path, *columns.steps(path)[:1])}
 
     def _no_layout(self, raw: Row, where: str) -> UsageError:
         row = columns.by_plain_names(raw)
@@ -266,7 +266,7 @@ def _won_and_lost(won: str, lost: str, row: Row, where: str) -> PreferencePair:
         raise Dropped("with a lower score for the chosen reply")
     if any(leads(*map(row.get, names)) == {0} for names in _RATINGS if names[0] in row):
         raise Dropped("tied")
-    return make_pair(prompt_in(row, where), row[won], row[lost], where)
+    return make_pair(prompt_in(row, where), *winners.one_of_each(row[won], row[lost]), where)
 
 
 def _helpsteer(sides: tuple[str, str], row: Row, where: str) -> PreferencePair:
@@ -299,7 +299,7 @@ def _label_studio(row: Row) -> Row:
             results = [each for each in annotation["result"] if each["type"] in _PICKS]
             for result in sorted(results, key=lambda each: each["type"] != "pairwise")[:1]:
                 pick = result["value"].get("selected") or result["value"]["choices"][0]
-                shown = [columns.column(name) for name in result.get("to_name", "").split(",")]
+                shown = [plain(name) for name in result.get("to_name", "").split(",")]
                 if pick in ("left", "right") and len(shown) == 2 and fields.keys() >= {*shown}:
                     pick = shown[pick == "right"]
                 votes[pick] += 1

@@ -25,11 +25,11 @@ _PROMPT_ENDS = [re.compile(each) for each in (r"\n|[.?!:]\s|[\u3002\uff01\uff1f]
 _ROLE = "(system|user|assistant|model|tool)"
 OPENS_TURN = re.compile(
     rf"<\|im_start\|>{_ROLE}\n|<\|start_header_id\|>{_ROLE}<\|end_header_id\|>\n\n"
-    rf"|<start_of_turn>{_ROLE}\n|<\|start_of_role\|>{_ROLE}<\|end_of_role\|>"
+    rf"|(?:<start_of_turn>|<\|turn>){_ROLE}\n|<\|start_of_role\|>{_ROLE}<\|end_of_role\|>"
     rf"|<[|\uff5c]{_ROLE}[|\uff5c]>\n?|\[(/?INST)\] ?",
     re.IGNORECASE,
 )
-_MARKER = r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|</?s>|<end_of_turn>|<[be]os>"
+_MARKER = r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|</?s>|<end_of_turn>|<turn\|>|<[be]os>"
 _ENDS_TURN = re.compile(rf"(?:{_MARKER})\s*\Z")
 _BEGINS = re.compile(rf"\s*(?:(?:{_MARKER})\s*)??(?:{OPENS_TURN.pattern})", re.IGNORECASE)
 _LLAMA_2_SYSTEM = re.compile(r"<<SYS>>(.*?)<</SYS>>(.*)", re.DOTALL)

@@ -6,6 +6,7 @@ import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from string import ascii_lowercase
 from typing import Any
 
 from autorule.core.errors import UsageError
@@ -28,6 +29,8 @@ _NO_LABEL = re.compile(
 )
 _OPPOSITES: dict[Any, Any] = {0: 1, 1: 0, "negative": "positive", "positive": "negative"}
 
+_MOST_COMPARED = 32
+
 LISTS = (
     "answers", "responses", "completions", "candidates", "outputs", "generations", "replies",
     "choices",
@@ -37,6 +40,7 @@ TEXTS = ("answer", "response", "completion", "text", "content", "output", "reply
 _RANKS = ("rank", "ranks", "ranking", "rankings", "order")  # The lowest is the best.
 _SCORES = (
     "score", "scores", "rating", "ratings", "reward", "rewards", "overall_score", "pm_score",
+    "votes", "vote_counts", "upvotes", "wins",
 )  # fmt: skip
 
 
@@ -195,6 +199,23 @@ def is_marked_tied(row: Row) -> bool:
     )
 
 
+def one_of_each(chosen: Any, rejected: Any) -> tuple[Any, Any]:
+    """A side may list several replies. The two nearest in length differ least in all else."""
+    sides = [_alternatives(each) for each in (chosen, rejected)]
+    if not any(sides):
+        return chosen, rejected
+    good, bad = sides[0] or [chosen], sides[1] or [rejected]
+    pairs = ((a, b) for a in good[:_MOST_COMPARED] for b in bad[:_MOST_COMPARED])
+    return min(
+        pairs, key=lambda p: (p[0] == p[1], not all(p), abs(len(str(p[0])) - len(str(p[1]))))
+    )
+
+
+def _alternatives(side: Any) -> list[str]:
+    is_texts = isinstance(side, list | tuple) and all(isinstance(each, str) for each in side)
+    return list(side) if is_texts else []
+
+
 def ranked_column(row: Row) -> str | None:
     """The list of replies, if the row says how they compare."""
     for name in (*_BEST_FIRST, *LISTS):
@@ -217,6 +238,8 @@ def best_and_worst(row: Row, name: str, where: str) -> tuple[Any, Any]:
         values = [item.get(measure) for item in items]
     elif measure := _first(row, (*_RANKS, *_SCORES)):
         values = _listed(row[measure])
+        if measure == "votes":
+            values = _tally(values, len(items), where)
     else:
         measure, values = "rank", list(range(len(items)))
     if len(values) != len(items):
@@ -232,6 +255,25 @@ def best_and_worst(row: Row, name: str, where: str) -> tuple[Any, Any]:
     if not (text := _first(items[best], TEXTS)):
         raise UsageError(f"{where}: each of the {name} needs its text under `text` or `answer`.")
     return items[best][text], items[worst].get(text)
+
+
+def _tally(votes: list[Any], replies: int, where: str) -> list[Any]:
+    """Each reply's count, from the counts themselves or from each voter's pick."""
+    letters = [str(each).strip().lower() for each in votes]
+    names = list(ascii_lowercase[:replies])
+    if votes and {*letters} <= {*names}:
+        return [letters.count(name) for name in names]
+    picks = [number(each) for each in votes]
+    first = 0 if 0 in picks else 1
+    could_be_picks = bool(votes) and {*picks} <= {*range(first, first + replies)}
+    if not could_be_picks:
+        return votes
+    if len(votes) == replies or not {0, replies} & {*picks}:
+        raise AmbiguousError(
+            f"{where}: votes is {reprlib.repr(votes)}, which can be read in more than one way. If "
+            "it counts each reply's votes, pass --map scores=votes. Write voters' picks as A, B, C."
+        )
+    return [picks.count(first + at) for at in range(replies)]
 
 
 def _require_one_reading(values: list[float], best: int, worst: int, name: str, where: str) -> None:

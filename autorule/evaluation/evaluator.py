@@ -22,6 +22,8 @@ from autorule.reward.reward import load_scorer
 
 GPU_EVALUATOR = "Qwen/Qwen3-8B"
 
+# Thinking models whose cards forbid greedy decoding.
+_LOOPS_IF_GREEDY = re.compile(r"qwen3(?!.*instruct)|qwq|deepseek-r1|smollm3", re.IGNORECASE)
 _PICK = re.compile(
     r"(?:(?:final |the )?(?:verdict|answer|winner)(?: is)?\W+)?(?:side |reply )?(a|b|tie)", re.I
 )
@@ -120,7 +122,8 @@ class Evaluator:
                 raise UnreadableError("its answers could not be read")
             return whole(answer)
 
-        sampling, origin = Sampling(self._settings.max_tokens), self._origin
+        temperature = 0.6 if _LOOPS_IF_GREEDY.search(self.identity) else 0.0
+        sampling, origin = Sampling(self._settings.max_tokens, temperature), self._origin
         extra = (origin if isinstance(origin, Endpoint) else self._settings).extra_body
         model = f"{self.identity}+{digest(extra)}" if extra else self.identity
         calls = [

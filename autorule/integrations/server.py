@@ -6,7 +6,6 @@ import os
 import socket
 from base64 import b64encode
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from fastapi import FastAPI, HTTPException, Request
 from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
-from autorule.core.chat import ChatEncoder
+from autorule.core.chat import COMMON_CONTROL_TOKENS, ChatEncoder
 from autorule.core.config import Config
 from autorule.core.conversation import Response
 from autorule.core.errors import AutoRuleError, UsageError
@@ -25,6 +24,7 @@ from autorule.core.markup import THINKING, read_rollout
 from autorule.core.models import Pretrained
 from autorule.data import pairing, to_response
 from autorule.integrations.batcher import Batcher
+from autorule.integrations.templates import messages_in
 from autorule.llm.endpoint import is_loopback
 from autorule.reward import RuleReward
 from autorule.reward.reward import to_responses
@@ -44,6 +44,8 @@ def serve(config: Config, host: str, port: int) -> None:
     try:  # Before the models load, so that a port in use costs no wait.
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)
+        # Or a kept-alive reply's body waits 40 ms for its headers to be acknowledged.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     except OSError as error:
         raise UsageError(
             f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --host or --port."
@@ -143,14 +145,18 @@ def read_sample(query: Any, prompt: Any, policy: ChatEncoder | None, where: str)
         reply = query[again[len(openings) - 1].end() :]
     else:
         raise UsageError(f"{where}: the query does not hold its prompt. Was the prompt cut?")
-    messages = pairing.turns(prompt)
-    if messages and messages[-1]["role"] == "assistant":  # That one only invites the reply.
-        messages.pop()
+    if not (messages := policy and messages_in(prompt, policy)):
+        messages = pairing.turns(prompt)  # The usual templates are known without a tokenizer.
+        if messages and messages[-1]["role"] == "assistant":  # That one only invites the reply.
+            messages.pop()
+    if not messages and COMMON_CONTROL_TOKENS.search(prompt):
+        raise UsageError(
+            f"{where}: the prompt is in a chat template that is not known. Start the server with "
+            "--policy MODEL, so that it can use that model's."
+        )
     messages = messages or [{"role": "user", "content": prompt}]
-    if policy and len(messages) > 1 and messages[0]["role"] == "system":
-        with suppress(UsageError):  # A system message that the template wrote is not the user's.
-            if policy.render(messages[1:], for_reply=True) == prompt:
-                messages = messages[1:]
+    if policy and (ending := policy.tokenizer.eos_token) and reply.rstrip().endswith(ending):
+        reply = reply.rstrip().removesuffix(ending)
     opening = next((each for each in THINKING if prompt.rstrip().endswith(each)), "")
     rollout = read_rollout(pairing.without_ending(reply), opening, has_other_turns=False)
     return to_response(messages, [rollout], where)

@@ -25,6 +25,7 @@ from autorule.llm.endpoint import is_local
 CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 _VLLM_SHARE = 0.92  # Of a GPU, by vLLM's default.
+_ROLLOUT_SHARE = 0.85  # New weights need room to arrive in.
 
 # Prints vLLM's folder, without the time that importing it takes.
 _PROBE = "import importlib.util as u; s = u.find_spec('vllm'); print(*s.submodule_search_locations)"
@@ -79,12 +80,13 @@ def judge_servers(judge: JudgeConfig, hardware: Hardware, placement: Placement) 
 
 def rollout_server(config: Config, hardware: Hardware, placement: Placement) -> Servers:
     """With the routes through which TRL pushes new weights into the server."""
-    from autorule.training.arguments import rollout_length
+    from autorule.training.rollouts import rollout_length
 
     policy = Pretrained.named(Run(str(config.out)).starting_policy(config), "policy")
     options = {
         "--weight-transfer-config": '{"backend": "nccl"}',
         "--logprobs-mode": "processed_logprobs",
+        "--gpu-memory-utilization": _ROLLOUT_SHARE,
     }
     tokens, routes = rollout_length(config.grpo, policy), {"VLLM_SERVER_DEV_MODE": "1"}
     return _servers(policy, tokens, hardware, placement, options, routes)

@@ -19,7 +19,7 @@ from autorule.judge.verdicts import log_odds
 
 FOLDS = 5
 
-_DRAWS, _FEWEST_DRAWS, _MOST_WEIGHTS = 1000, 200, 10_000_000
+_DRAWS, _FEWEST_DRAWS, _MOST_WEIGHTS = 1000, 200, 1_000_000
 _ADDED_TRUTH, _ADDED_SCORES = [1, 1, 0, 0], [np.inf, -np.inf, np.inf, -np.inf]
 
 

@@ -118,6 +118,11 @@ def measure(config: Config, labels: Labels, *, is_timed: bool = True) -> JudgeCh
             f"{config.judge.model} was trained on prompts of {labels.name}, so these figures "
             "flatter it. Use labels from other prompts, or read its README.md."
         )
+    if labels.are_hardest:
+        logger.info(
+            "The report picked these as the judge's least certain verdicts, so it will look worse "
+            "than it is. For a fair figure, mark some in random order."
+        )
     responses = as_scored(labels.responses, config.reward.include_thinking)
     start = time.perf_counter()
     verdicts = replace(judge, reads_cache=not is_timed).judge_with_progress(responses, rules)
@@ -159,7 +164,7 @@ def _of_rule(
         label_rate=float(np.nanmean(truth)),
         pass_rate=float(np.nanmean(passed)) if now else None,
         missing=int(np.isnan(passed).sum()),
-        advice=_advice(truth, now, after),
+        advice=_advice(truth, now, after, labels.are_hardest),
         disagreements=[
             Disagreement(labels.places[row], labels.responses[row], int(truth[row]), scores[row])
             for row in wrong[:_DISAGREEMENTS]
@@ -167,14 +172,20 @@ def _of_rule(
     )
 
 
-def _advice(truth: np.ndarray, now: Agreement | None, after: Agreement | None) -> Advice:
+def _advice(
+    truth: np.ndarray, now: Agreement | None, after: Agreement | None, are_hardest: bool
+) -> Advice:
+    """A judge is condemned only beyond doubt. On its hardest cases, any judge is near chance."""
     if not (now and after):
         return "change the judge"
     if min((truth == 0).sum(), (truth == 1).sum()) < _FEWEST_TO_ADVISE:
         return "label more"
     if now.balanced_accuracy.value >= TRUSTED:
         return "trust it"
-    return "calibrate it" if after.balanced_accuracy.value >= TRUSTED else "change the judge"
+    if after.balanced_accuracy.value >= TRUSTED:
+        return "calibrate it"
+    best = max(now.balanced_accuracy.high, after.balanced_accuracy.high)
+    return "change the judge" if best < TRUSTED and not are_hardest else "label more"
 
 
 def calibrate(config: Config, parent: RuleSet, labels: Labels) -> tuple[RuleSet, JudgeCheck]:

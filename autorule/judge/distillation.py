@@ -159,7 +159,7 @@ def distil(
 
     student = student.model_copy(update={"prompts": _prompt_keys(responses)}).grounded_in(responses)
     reader = Reader(tokenizer, student)
-    readings = [reader.read(each) for each in responses]
+    readings = reader.read(responses)
     origin = np.repeat(np.arange(len(sources)), [len(each.responses) for each in sources])
     targets = np.vstack([each.targets for each in sources])
     is_held = _held_out(prompts, origin)

@@ -1,9 +1,9 @@
 """The cheapest way to each verdict: a rule's condition, its check, the cache, then a model."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from autorule.core.conversation import Messages, Response, last_user_message
 from autorule.core.errors import note_incomplete
@@ -16,6 +16,7 @@ from autorule.judge.scopes import Questions
 from autorule.judge.verdicts import (
     Answer,
     Answers,
+    Asked,
     Cell,
     Condition,
     Judge,
@@ -31,8 +32,24 @@ from autorule.rules.rule import DEFAULT_THRESHOLD
 _RESPONSES_A_CALL = 256
 _RESPONSES_A_TICK = 64
 
-_Place = tuple[int, int]  # The numbers of a response and a rule.
-_Text = tuple[int, int, str]  # Those of a response and a turn, and a part of what that says.
+Job = tuple[Sequence[Response], Sequence[Rule]]
+_Text = tuple[int, int, str]  # A row, the number of a turn, and a part of what that says.
+
+
+@dataclass
+class _Row:
+    cells: list[Cell]
+    is_cut: bool = False
+
+
+class _Case(NamedTuple):
+    """A cell that a model must fill."""
+
+    row: _Row
+    at: int
+    rule: Rule
+    questions: Questions
+    fits: scopes.Fits
 
 
 @dataclass(frozen=True)
@@ -51,39 +68,44 @@ class RuleJudge:
     can_sample: bool = False  # A chat server, which may give words and no probabilities.
 
     def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
-        plain, found = [rule.unconditional for rule in rules], {}
+        return self.judge_each([(responses, rules)])[0]
+
+    def judge_each(self, jobs: Sequence[Job]) -> list[Verdicts]:
+        """Groups of responses, each with rules of its own. A server is asked for all at once."""
+        cases: list[_Case] = []
+        found = [self._without_model(responses, rules, cases) for responses, rules in jobs]
+        known: dict[str, Answer] = {}
+        while cases:
+            answered, cases = zip(cases, self._answers(cases, known), strict=True), []
+            for case, answers in answered:
+                if more := case.questions.follow_up(case.rule, answers, case.fits):
+                    cases.append(case._replace(questions=more))
+                else:
+                    cell, is_cut = case.questions.verdict(case.rule, answers)
+                    case.row.cells[case.at] = cell
+                    case.row.is_cut |= is_cut
+        return [_collected(*job, rows) for job, rows in zip(jobs, found, strict=True)]
+
+    def _without_model(
+        self, responses: Sequence[Response], rules: Sequence[Rule], cases: list[_Case]
+    ) -> list[_Row]:
+        """What conditions and exact checks settle. The rest is added to `cases`."""
+        plain = [rule.unconditional for rule in rules]
         alike = defaultdict(list)  # A judge may read less at once for some kinds of rule.
         for rule in (rule for rule in plain if not rule.check):
             alike[_kind(rule)].append(rule)
-        cases: dict[_Place, Questions] = {}
-        for row, holding in enumerate(self._conditions(responses, rules)):
-            response, fits = (
-                responses[row],
-                {kind: self._fitting(each) for kind, each in alike.items()},
-            )
-            for at, (rule, holds) in enumerate(zip(plain, holding, strict=True)):
-                if holds is not True:
-                    found[row, at] = holds, False
-                elif rule.check:
-                    found[row, at] = scopes.checked(rule, response), False
-                elif asked := scopes.questions(rule, response, fits[_kind(rule)]):
-                    cases[row, at] = asked
-                else:
-                    found[row, at] = 0.0, False
-        known: dict[str, Answer] = {}
-        while cases:
-            answers, asking, cases = self._answers(cases, plain, known), cases, {}
-            for (row, at), case in asking.items():
-                fitting = self._fitting(alike[_kind(plain[at])])
-                if more := case.follow_up(plain[at], answers[row, at], fitting):
-                    cases[row, at] = more
-                else:
-                    found[row, at] = case.verdict(plain[at], answers[row, at])
-        verdicts = Verdicts.collected(rules, len(responses), [found])
-        if any(rule.check and rule.check.correct_calculations for rule in rules):
-            cells = zip(responses, verdicts.cells, strict=True)
-            verdicts.notes = [_notes(each.text, rules, row) for each, row in cells]
-        return verdicts
+        rows = [_Row(list(holding)) for holding in self._conditions(responses, rules)]
+        for response, row in zip(responses, rows, strict=True):
+            fits = {kind: self._fitting(each) for kind, each in alike.items()}
+            for at, rule in enumerate(plain):
+                if row.cells[at] is not True:
+                    continue
+                row.cells[at] = scopes.checked(rule, response) if rule.check else 0.0
+                if not rule.check and (
+                    asked := scopes.questions(rule, response, fits[_kind(rule)])
+                ):
+                    cases.append(_Case(row, at, rule, asked, fits[_kind(rule)]))
+        return rows
 
     def judge_with_progress(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
         parts = []
@@ -111,13 +133,11 @@ class RuleJudge:
 
         return fits
 
-    def _answers(
-        self, cases: dict[_Place, Questions], rules: Sequence[Rule], known: dict[str, Answer]
-    ) -> dict[_Place, list[Answer]]:
+    def _answers(self, cases: Sequence[_Case], known: dict[str, Answer]) -> list[list[Answer]]:
         wanted: dict[_Text, tuple[Response, dict[int, Rule]]] = {}
-        for (row, at), case in cases.items():
-            for part in case.asked:
-                wanted.setdefault(_text(row, part), (part, {}))[1][at] = rules[at]
+        for case in cases:
+            for part in case.questions.asked:
+                wanted.setdefault(_text(case, part), (part, {}))[1][case.at] = case.rule
         found = self._by_model(
             [part for part, _ in wanted.values()],
             [[*own.values()] for _, own in wanted.values()],
@@ -127,10 +147,7 @@ class RuleJudge:
             key: dict(zip(own, answers, strict=True))
             for (key, (_, own)), answers in zip(wanted.items(), found, strict=True)
         }
-        return {
-            (row, at): [by_text[_text(row, part)][at] for part in case.asked]
-            for (row, at), case in cases.items()
-        }
+        return [[by_text[_text(c, part)][c.at] for part in c.questions.asked] for c in cases]
 
     def _conditions(self, responses: Sequence[Response], rules: Sequence[Rule]) -> list[list[Cell]]:
         """True where a rule applies, None where it does not, and else why that is unknown."""
@@ -182,23 +199,29 @@ class RuleJudge:
 
         if rules and self.cache and self.reads_cache:
             known |= self.cache.read([h + key for h, (_, row) in asked.items() for key in row])
-        lacking = defaultdict(list)
-        for conversation, (_, row) in asked.items():
-            if missing := tuple(dict.fromkeys(k for k in row if conversation + k not in known)):
-                lacking[missing].append(conversation)
-        for missing, conversations in lacking.items():
-            for start in range(0, len(conversations), _RESPONSES_A_CALL):
-                batch = conversations[start : start + _RESPONSES_A_CALL]
-                for part in self._ask([asked[h][0] for h in batch], [rules[k] for k in missing]):
-                    new = {batch[row] + missing[at]: each for (row, at), each in part.items()}
-                    known |= self._saved(new)
+        lacking = [
+            (conversation, missing)
+            for conversation, (_, row) in asked.items()
+            if (missing := tuple(dict.fromkeys(k for k in row if conversation + k not in known)))
+        ]
+        for start in range(0, len(lacking), _RESPONSES_A_CALL):
+            batch = lacking[start : start + _RESPONSES_A_CALL]
+            for part in self._ask([(asked[h][0], [rules[k] for k in own]) for h, own in batch]):
+                new = {batch[row][0] + batch[row][1][at]: each for (row, at), each in part.items()}
+                known |= self._saved(new)
         return [[known[h + key] for key in row] for h, row in zip(hashes, keys, strict=True)]
 
-    def _ask(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Iterable[Answers]:
+    def _ask(self, asked: Sequence[Asked]) -> Iterator[Answers]:
         assert self.back_end, "opened for rules that need no model"
         if isinstance(self.back_end, ServedJudge):
-            return self.back_end.arriving(responses, rules)
-        return [self.back_end.judge(responses, rules).answers]
+            yield from self.back_end.arriving(asked)
+            return
+        alike = defaultdict(list)
+        for row, (_, rules) in enumerate(asked):
+            alike[tuple(map(id, rules))].append(row)
+        for rows in alike.values():
+            found = self.back_end.judge([asked[row][0] for row in rows], asked[rows[0]][1])
+            yield {(rows[number], at): each for (number, at), each in found.answers.items()}
 
     def _saved(self, answers: dict[str, Answer]) -> dict[str, Answer]:
         """Failures are left out of the cache, so that they are asked again."""
@@ -216,8 +239,16 @@ class RuleJudge:
         return digest([self.fingerprint, self.cached_as(rule.text), *framed])
 
 
-def _text(row: int, part: Response) -> _Text:
-    return row, len(part.prompt), part.text
+def _text(case: _Case, part: Response) -> _Text:
+    return id(case.row), len(part.prompt), part.text
+
+
+def _collected(responses: Sequence[Response], rules: Sequence[Rule], rows: list[_Row]) -> Verdicts:
+    verdicts = Verdicts(rules, [row.cells for row in rows], [row.is_cut for row in rows])
+    if any(rule.check and rule.check.correct_calculations for rule in rules):
+        cells = zip(responses, verdicts.cells, strict=True)
+        verdicts.notes = [_notes(each.text, rules, row) for each, row in cells]
+    return verdicts
 
 
 def _kind(rule: Rule) -> tuple[bool, bool]:

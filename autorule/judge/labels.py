@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ class Labels:
     responses: list[Response]
     values: np.ndarray  # Responses x rules: 1, 0, or NaN where there is no label.
     places: list[str]  # Where each response stands in the file.
+    are_hardest: bool = False  # Most were picked for being the judge's least certain.
 
     @classmethod
     def read(cls, source: Source, rule_set: RuleSet) -> "Labels":
@@ -38,12 +39,13 @@ class Labels:
         path = name_of(source)
         rules, selection = rule_set.rules, rule_set.selection
         names = _Names(rules, {rule.id for rule in selection.dropped} if selection else set())
-        responses, rows, places = [], [], []
+        responses, rows, places, hardest = [], [], [], 0
         for where, row in read_records(source, "prompt", "response"):
             if not np.isnan(values := names.labels_of(row, where)).all():
                 responses.append(response_in(row, where))
                 rows.append(values)
                 places.append(where)
+                hardest += row.get("picked") == "least certain"
         if names.unused:
             logger.warning(
                 f"{path}: these columns are no rule's id, and are not used: "
@@ -59,7 +61,7 @@ class Labels:
                 f"{path} has too few labelled rows: {len(rows)}. "
                 f"Label at least {FEWEST_ROWS}, and 100 or more for figures that mean something."
             )
-        return cls(path, rules, responses, np.array(rows), places)
+        return cls(path, rules, responses, np.array(rows), places, 2 * hardest > len(rows))
 
     @property
     def hash(self) -> str:
@@ -89,7 +91,7 @@ class Labels:
             logger.warning(f"{problem}, so it is left out. {fix}")
         kept = [at for at, rule in enumerate(self.rules) if rule not in problems]
         rules = tuple(self.rules[at] for at in kept)
-        return Labels(self.name, rules, self.responses, self.values[:, kept], self.places)
+        return replace(self, rules=rules, values=self.values[:, kept])
 
 
 class _Names:

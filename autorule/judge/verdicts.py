@@ -16,6 +16,7 @@ from autorule.rules import Rule
 Cell = float | str | None  # None where the rule does not apply.
 Answer = tuple[Cell, bool]  # With whether the conversation was cut to get it.
 Answers = dict[tuple[int, int], Answer]  # By the numbers of the response and the rule.
+Asked = tuple[Response, Sequence[Rule]]
 _FEWEST_FOR_A_PATTERN = 20
 _EDGE = 1e-12
 
@@ -34,7 +35,7 @@ class Verdicts:
         checklists: Sequence["Verdicts | None"] = (),
     ) -> None:
         self.rules = tuple(rules)
-        self.cells = [[finite(cell) for cell in row] for row in cells]
+        self.cells = [list(map(finite, row)) for row in cells]
         self.shortened = list(shortened)  # For each response: did a model miss a part of it?
         self.notes = list(notes) or [{} for _ in cells]  # Why a check failed, by rule id.
         self.checklists = list(checklists) or [None] * len(cells)  # Each one's own, as one row.
@@ -154,9 +155,9 @@ class Judge(Protocol):
 class ServedJudge(Judge, Protocol):
     """Its answers may be paid for, so each is handed over as it arrives."""
 
-    def arriving(
-        self, responses: Sequence[Response], rules: Sequence[Rule]
-    ) -> Iterator[Answers]: ...
+    def arriving(self, asked: Sequence[Asked]) -> Iterator[Answers]:
+        """Each response has rules of its own, and all are in flight together."""
+        ...
 
 
 class Condition(Rule):

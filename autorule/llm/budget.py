@@ -79,6 +79,14 @@ class Budget:
         self._settled = threading.Condition()
         self.how_to_go_on = "Every answer so far is saved, and the same command continues."
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy in another process may spend what is left."""
+        calls, cost = self._max_calls, self._max_cost
+        return Budget, (
+            calls and calls - sum(each.calls for each in self.spent.values()),
+            cost and cost - sum(each.cost or 0 for each in self.spent.values()),
+        )
+
     def note_unsaved(self, cause: str) -> None:
         self.how_to_go_on = (
             f"The verdicts so far are not kept, since {cause}, so a rerun pays for them again."

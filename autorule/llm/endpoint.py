@@ -8,7 +8,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -23,7 +23,8 @@ from autorule.core.files import digest, parse_json
 from autorule.core.logs import warn_once
 from autorule.core.schema import merged
 from autorule.llm import budget
-from autorule.llm.replies import MALFORMED, PassingError, Reply, flag
+from autorule.llm.pace import Pace
+from autorule.llm.replies import MALFORMED, PassingError, RateLimitError, Reply, flag
 
 _CONNECT_SECONDS = 10
 _REST_SECONDS = 30
@@ -53,13 +54,9 @@ class Endpoint:
         headers = {"Authorization": f"Bearer {self._key}"}
         if "api-version=" in self.urls[0]:  # Azure takes only its own tokens as bearers.
             headers["api-key"] = self._key
-        self._client = httpx.Client(
-            headers=headers if self._key else {},
-            timeout=_CONNECT_SECONDS,
-            verify=_ssl_context(),
-            mounts=past_proxies(self.urls),
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=config.concurrency),
-        )
+        self._headers = headers if self._key else {}
+        self._idle: list[httpx.Client] = []
+        self._pace = Pace()
 
     @cached_property
     def card(self) -> dict[str, Any]:
@@ -133,15 +130,22 @@ class Endpoint:
         sent = {name: value for name, value in whole.items() if value is not None}
 
         def attempt() -> Any:
-            # The first replica that has not failed lately, or else the longest rested.
-            now = time.monotonic()
-            url = min(ranked, key=lambda url: max(self._failed_at[url], now - _REST_SECONDS))
-            seconds = max(0.01, min(config.timeout, deadline - now))
-            try:
-                return self._call(_address(url, route), sent, seconds).answer(self.role)
-            except PassingError:
-                self._failed_at[url] = time.monotonic()
-                raise
+            """A wait for a rate limit takes none of a call's tries, and none of its time."""
+            nonlocal deadline
+            while True:
+                deadline += self._pace.wait()
+                # The first replica that has not failed lately, or else the longest rested.
+                now = time.monotonic()
+                rested = now - _REST_SECONDS
+                url = min(ranked, key=lambda url: max(self._failed_at[url], rested))
+                seconds = max(0.01, min(config.timeout, deadline - now))
+                try:
+                    return self._call(_address(url, route), sent, seconds).answer(self.role)
+                except PassingError as error:
+                    self._failed_at[url] = time.monotonic()
+                    has_replica = min(self._failed_at.values()) < rested
+                    if has_replica or not self._waits_out(error, now):
+                        raise
 
         def wait(state: tenacity.RetryCallState) -> float:
             asked = getattr(state.outcome and state.outcome.exception(), "retry_after", 0)
@@ -160,14 +164,37 @@ class Endpoint:
             self._failing[digest(affinity)] = reason = f"{error}{TEMPORARY}"
             raise RequestError(reason) from None
         self._failing.clear()
+        self._pace.answered()
         return answer
+
+    def _waits_out(self, error: PassingError, started: float) -> bool:
+        is_limit = isinstance(error, RateLimitError) and self._config.retries > 0
+        is_brief = error.retry_after < self._config.total_seconds
+        return is_limit and is_brief and self._pace.refused(started, error.retry_after)
+
+    @contextmanager
+    def _client(self) -> Iterator[httpx.Client]:
+        """One for each call in flight. A shared one scans all its connections for every call."""
+        try:
+            client = self._idle.pop()
+        except IndexError:
+            client = httpx.Client(
+                headers=self._headers,
+                timeout=_CONNECT_SECONDS,
+                verify=_ssl_context(),
+                mounts=past_proxies(self.urls),
+            )
+        try:
+            yield client
+        finally:
+            self._idle.append(client)
 
     def metrics(self) -> str:
         """The Prometheus pages of the replicas that have one."""
         pages = []
         for url in self.urls:
-            with suppress(httpx.HTTPError):
-                page = self._client.get(_address(url, "/metrics"))
+            with suppress(httpx.HTTPError), self._client() as client:
+                page = client.get(_address(url, "/metrics"))
                 pages.append(page.raise_for_status().text)
         return "\n".join(pages)
 
@@ -218,7 +245,10 @@ class Endpoint:
         timeout = httpx.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))
         try:
             method = "GET" if body is None else "POST"
-            with self._client.stream(method, url, json=body, timeout=timeout) as reply:
+            with (
+                self._client() as client,
+                client.stream(method, url, json=body, timeout=timeout) as reply,
+            ):
                 for piece in reply.iter_bytes():
                     content += piece
                     if time.monotonic() > end:

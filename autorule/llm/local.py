@@ -14,6 +14,7 @@ from autorule.core.hardware import Hardware
 from autorule.core.markup import ReplyFormat
 from autorule.core.models import Pretrained, by_length, context_length, load_for_inference
 from autorule.llm import continuous
+from autorule.llm.decoding import compile_settings
 from autorule.llm.generation import Generation, OnToken, Sampling
 from autorule.llm.tree_attention import supports_tree_attention
 
@@ -90,21 +91,30 @@ class LocalModel:
 
     def _decode_padded(self, prompts: _Prompts, sampling: Sampling, on_token: OnToken) -> _Outputs:
         sizes = {key: len(tokens) + sampling.max_tokens for key, tokens in prompts.items()}
-        for batch in by_length(sizes, self._batch_size, _PADDED_BATCH_TOKENS):
-            outputs = self._padded_batch([prompts[index] for index in batch], sampling, on_token)
+        batches = list(by_length(sizes, self._batch_size, _PADDED_BATCH_TOKENS))
+        longest = min(max(sizes.values()), self._context)
+        fast = compile_settings(self._model, len(batches) * sampling.max_tokens, longest)
+        for batch in batches:
+            # Its cache is as long for every row, and another number of rows would compile again.
+            is_alike = len(batch) == len(batches[0])
+            rows = [prompts[index] for index in batch]
+            outputs = self._padded_batch(rows, sampling, on_token, fast if is_alike else {})
             yield from zip(batch, outputs, strict=True)
 
     def _padded_batch(
-        self, prompts: list[list[int]], sampling: Sampling, on_token: OnToken
+        self, prompts: list[list[int]], sampling: Sampling, on_token: OnToken, fast: dict[str, Any]
     ) -> list[list[int]]:
         pad, width = self._stop_ids[0], len(prompts[0])
         rows = [[pad] * (width - len(prompt)) + prompt for prompt in prompts]
         mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
 
         def steer(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            for row, output in enumerate(tokens[:, width:].tolist()):
-                if not output or output[-1] not in self._stop_ids:
+            written, budget = tokens.shape[1] - width, sampling.thinking_tokens
+            for last in tokens[:, -1].tolist():
+                if not written or last not in self._stop_ids:
                     on_token()
+            is_closing = budget is not None and 0 <= written - budget < len(self._end_of_thinking)
+            for row, output in enumerate(tokens[:, width:].tolist() if is_closing else ()):
                 if (token := self._forced(prompts[row], output, sampling)) is not None:
                     scores[row] = -torch.inf
                     scores[row, token] = 0
@@ -123,6 +133,7 @@ class LocalModel:
             logits_processor=LogitsProcessorList([steer]),
             do_sample=sampling.temperature > 0,
             **(draw if sampling.temperature > 0 else {}),
+            **fast,
         )
         return generated[:, width:].tolist()
 

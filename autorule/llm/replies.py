@@ -20,6 +20,10 @@ _NO_CREDIT = re.compile(
     r"insufficient[_ ](quota|balance|credits)|balance is too low", re.IGNORECASE
 )
 _MODERATED = re.compile(r"moderation|flagged|content[_ ](filter|policy|management)", re.IGNORECASE)
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_DURATION = r"(\d{1,9}(?:\.\d+)?) ?(ms|s|m|h)"
+# As in "retryDelay": "34s", "try again in 1m30s" or "retry after 20 seconds".
+_STATED_WAIT = re.compile(rf"(?i:retry_?delay\W+|(?:again|retry) (?:in|after) )((?:{_DURATION})+)")
 _NO_MODEL = re.compile(
     r"model_not_found|(not a valid|unknown|invalid) model"
     r"|\bmodel\b[^,]{0,80}\b(not exist|not found)",
@@ -33,6 +37,10 @@ class PassingError(RequestError):
     def __init__(self, message: str, retry_after: float = 0) -> None:
         super().__init__(message)
         self.retry_after = retry_after
+
+
+class RateLimitError(PassingError):
+    """Too many calls or tokens lately."""
 
 
 class RejectedError(RequestError):
@@ -72,7 +80,8 @@ class Reply:
                 f"Check {flag(role)} and {flag(role, 'url')}."
             )
         if status in (408, 429) or status >= 500:
-            raise PassingError(str(self), self._retry_after())
+            kind = RateLimitError if status == 429 else PassingError
+            raise kind(str(self), self._retry_after())
         raise RejectedError(str(self))
 
     def stop_if_refused(self, role: str, status: int) -> None:
@@ -90,14 +99,16 @@ class Reply:
         return f"HTTP {self.status}: {' '.join(text[:2000].split())[:300]}"
 
     def _retry_after(self) -> float:
-        """In seconds, or as a date."""
+        """From the header, in seconds or as a date; or else from the body."""
         value = self.headers.get("Retry-After", "").strip()
         if re.fullmatch(r"\d{1,9}(\.\d+)?", value):
             return float(value)
         try:
             return parsedate_to_datetime(value).timestamp() - time.time()
         except ValueError:
-            return 0
+            stated = _STATED_WAIT.search(self.text[:_SEARCHED_FOR_KEYS])
+            parts = re.findall(_DURATION, stated[1]) if stated else []
+            return sum(float(number) * _SECONDS[unit] for number, unit in parts)
 
 
 def usage(reply: Any) -> tuple[int, int]:

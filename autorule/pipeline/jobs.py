@@ -10,13 +10,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from autorule.core import migrations
 from autorule.core.config import Config
 from autorule.core.errors import UsageError, collecting_incomplete
 from autorule.core.files import digest
-from autorule.core.hardware import Launcher
 from autorule.core.logs import is_main_process, logger
 from autorule.core.models import hide_brief_progress_bars, release_memory
 from autorule.core.run import STAGES, Fingerprint, Run, StageFolder
@@ -30,6 +29,9 @@ from autorule.pipeline.stages import TABLE, TRAINING, Stage
 from autorule.report import write_model_card
 from autorule.reward.reward import Calibration
 from autorule.rules import RuleSet, ruleset
+
+if TYPE_CHECKING:
+    from autorule.training.memory import Target
 
 
 def load_data(config: Config, rows: Any = None, *, for_training: bool = True) -> Splits:
@@ -137,16 +139,16 @@ def train(
 
 
 def plan_training(
-    config: Config, rows: Any, stage: str | None, launcher: Launcher, accept_changes: bool
+    config: Config, rows: Any, stage: str | None, target: "Target", accept_changes: bool
 ) -> dict[str, Any]:
-    """What `train` would check and do under that launcher. Loads no weights, writes nothing."""
+    """What `train` would check and do there. Loads no weights, writes nothing."""
     names, config = _training_job(config, stage, None)
     _upgrades(names, config, accept_changes)
     splits, run = load_data(config, rows), Run(str(config.out))
     check_split(run, splits, config)
     if "grpo" in names:
         require_sound_reward(config, run, accept_changes, {"distill"} & set(names))
-    stages = {name: TABLE[name].build(config, splits, run, launcher) for name in names}
+    stages = {name: TABLE[name].build(config, splits, run, target) for name in names}
     return {name: each.plan() for name, each in stages.items()}
 
 

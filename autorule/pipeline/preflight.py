@@ -45,7 +45,7 @@ def check(
     """Loads no weights, and writes nothing. `gpu_memory`, in GiB, plans for absent GPUs."""
     target = Target(launcher, *hardware.planned(config.device, config.dtype, gpu_memory))
     plans, run = (
-        jobs.plan_training(config, rows, stage, launcher, accept_changes),
+        jobs.plan_training(config, rows, stage, target, accept_changes),
         Run(str(config.out)),
     )
     loads = {
@@ -76,7 +76,7 @@ def check(
 def _packages(config: Config, launcher: Launcher, has_grpo: bool) -> Iterator[str]:
     wanted = {
         "deepspeed": launcher.zero_stage is not None,
-        "vllm": has_grpo and config.grpo.rollouts != "transformers",
+        "vllm": has_grpo and config.grpo.rollouts in ("colocate", "server"),
     }
     extras = [name for name, is_wanted in wanted.items() if is_wanted]
     for name in extras:

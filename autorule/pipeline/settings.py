@@ -87,6 +87,9 @@ def load_config(
         values = overlay(_stored(source, stage, overrides), nested(overrides))
         return Config.parse(values, str(file))
 
+    if file and (pack := Run(Path(file).parent)).config == Path(file) and pack.pack_record.exists():
+        return Config.parse(overlay(_unpacked(pack, overrides), nested(overrides)), str(file))
+
     continues = "out" in overrides and Run(overrides["out"]).exists
     file = file or (None if continues else default)
     named = read_settings(file, overrides, for_gpu)
@@ -166,6 +169,15 @@ def check_split(run: Run, splits: Splits, config: Config) -> bool:
 def _split_settings(config: Config) -> Values:
     keys = ("select_share", "test_share", "max_select", "max_test", "grouping")
     return {"seed": config.seed, **{f"data.{key}": getattr(config.data, key) for key in keys}}
+
+
+def _unpacked(pack: Run, overrides: Mapping[str, Any]) -> Values:
+    """Its paths start at its own folder. The reward finds its calibration beside the rules."""
+    read_versioned(pack.pack_record, FORMAT)
+    values = read_settings(pack.config, overrides)
+    return _with_paths(
+        values, lambda p: _absolute(pack.path / p) if (pack.path / p).exists() else p
+    )
 
 
 def _stored(run: Run, stage: str, overrides: Mapping[str, Any]) -> Values:

@@ -2,9 +2,11 @@
 (() => {
   const PAGE = 10;
   const NOT_APPLICABLE = -1;
+  const DISAGREES = "Disagrees with the label";
   const $ = (id) => document.getElementById(id);
   const collections = JSON.parse($("collections").textContent);
-  let collection, found, page, queue, position;
+  let collection, found, page, queue, position, words;
+  const done = []; // For Undo, which outlives a change of filter.
 
   function element(tag, className, ...children) {
     const node = Object.assign(document.createElement(tag), { className });
@@ -24,9 +26,32 @@
   const odds = (probability, rule) =>
     `${percent(probability)} likely${rule.threshold === 0.5 ? "" : `, true above ${percent(rule.threshold)}`}`;
 
+  // Of one length with the text, so that a match in it is a match there.
+  const folded = (text) =>
+    text
+      .replace(/[‘’ʼ]/g, "'")
+      .replace(/[“”]/g, '"')
+      .replace(/[‐-—]/g, "-")
+      .replace(/İ/g, "i")
+      .toLowerCase();
+
+  function highlighted(text) {
+    if (!words.length) return [text];
+    const pattern = words.map((word) => word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")).join("|");
+    const parts = [];
+    let at = 0;
+    for (const match of folded(text).matchAll(new RegExp(pattern, "g"))) {
+      const end = match.index + match[0].length;
+      parts.push(text.slice(at, match.index), element("mark", "", text.slice(match.index, end)));
+      at = end;
+      if (parts.length > 2000) break;
+    }
+    return [...parts, text.slice(at)];
+  }
+
   function turns(messages) {
     const role = (message) => (messages.length > 1 ? element("b", "", `${message.role}: `) : "");
-    return element("div", "text", ...messages.map((each) => element("div", "", role(each), each.content)));
+    return element("div", "text", ...messages.map((each) => element("div", "", role(each), ...highlighted(each.content))));
   }
 
   // Filters
@@ -50,6 +75,7 @@
     const verdict = (side) => (side.verdicts[at] === NOT_APPLICABLE ? null : side.verdicts[at]);
     return [
       ["Any", () => true],
+      ...(collection.pairs ? [[DISAGREES, leads(collection.rules[at].fault ? "chosen" : "rejected", verdict)]] : []),
       ...names.map((name) => [`True only of ${name}`, leads(name, verdict)]),
       ["True of all", all(1)],
       ["True of none", all(0)],
@@ -61,11 +87,11 @@
     const offered = tests();
     offer($("verdict"), offered.map(([text]) => [text, text]));
     const [, passes] = offered[$("verdict").selectedIndex];
-    const words = $("search").value.toLowerCase().split(/\s+/).filter(Boolean);
+    words = folded($("search").value).split(/\s+/).filter(Boolean);
     found = collection.items.filter((item) => {
-      item.searched ??= [...item.prompt.map((each) => each.content), ...item.sides.map((each) => each.text)]
-        .join("\n")
-        .toLowerCase();
+      item.searched ??= folded(
+        [...item.prompt.map((each) => each.content), ...item.sides.map((each) => each.text)].join("\n"),
+      );
       return passes(item.sides) && words.every((word) => item.searched.includes(word));
     });
     page = 0;
@@ -108,7 +134,7 @@
         element("b", "", side.name),
         side.score === null ? "" : element("small", "", ` score ${side.score.toFixed(2)}`),
         side.prompt ? turns(side.prompt) : "",
-        element("div", "text reply", side.text),
+        element("div", "text reply", ...highlighted(side.text)),
         element("ul", "verdicts", ...collection.rules.map((rule, at) => verdictLine(side, rule, at))),
       ),
     );
@@ -140,6 +166,7 @@
   const logOdds = (p) => Math.log(Math.max(p, 1e-6) / Math.max(1 - p, 1e-6));
 
   function beginMarking() {
+    const order = $("order").value;
     const counts = new Map();
     const listed = new Set();
     queue = [];
@@ -149,7 +176,7 @@
         collection.rules.forEach((rule, at) => {
           const [verdict, probability] = [side.verdicts[at], side.probabilities[at]];
           const isWanted = !rule.exact && (ruleNumber() ?? at) === at && [0, 1].includes(verdict);
-          if (!isWanted || marks.get(side, rule) !== undefined) return;
+          if (!isWanted || (marks.get(side, rule) !== undefined) !== (order === "marked")) return;
           const sureness = Math.round(100 * Math.abs(logOdds(probability ?? verdict) - logOdds(rule.threshold)));
           // Among equally sure verdicts, each rule's true and false ones take turns.
           const kind = `${at} ${verdict}`;
@@ -159,7 +186,9 @@
         });
       }
     }
-    queue.sort((a, b) => a.sureness - b.sureness || a.turn - b.turn);
+    // The keys are hashes, so this order is random, and the same at each visit.
+    const draw = ({ side, rule }) => parseInt(side.key.slice(0, 7), 16) ^ parseInt(rule.key.slice(0, 7), 16);
+    queue.sort(order === "hardest" ? (a, b) => a.sureness - b.sureness || a.turn - b.turn : (a, b) => draw(a) - draw(b));
     position = 0;
     showCase();
   }
@@ -169,7 +198,9 @@
     if (current) {
       const { item, side, rule, verdict, probability } = current;
       const said = element("b", "", verdict ? "true" : "false");
+      const label = marks.get(side, rule);
       $("case").replaceChildren(
+        label === undefined ? "" : element("div", "soft", `You marked this ${label === verdict ? "right" : "wrong"}.`),
         element("div", "claim", rule.text),
         element("div", "claim", "The judge says ", said, " ", element("small", "", probability === null ? "" : odds(probability, rule))),
         element("b", "", "Prompt"),
@@ -178,24 +209,30 @@
         element("div", "text", side.text),
       );
     } else {
-      $("case").replaceChildren("No unmarked verdict of a judge's matches these filters.");
+      $("case").replaceChildren("No more verdicts of a judge's match these filters.");
     }
     for (const id of ["right", "wrong", "skip"]) $(id).disabled = !current;
-    $("undo").disabled = position === 0;
+    $("undo").disabled = !done.length;
     const rows = marks.rows(collections, collection.rules);
     $("marked").textContent = marks.progress(rows, collection.rules);
     $("download").disabled = !rows.length;
   }
 
+  // With no `labelFor`, it is skipped, and any mark that it has stays.
   function mark(labelFor) {
-    const { side, rule, verdict } = queue[position++];
-    marks.set(side, rule, labelFor(verdict));
+    const current = queue[position++];
+    const { side, rule, verdict } = current;
+    const before = marks.get(side, rule);
+    done.push({ current, before, isSkipped: !labelFor });
+    if (labelFor) marks.set(side, rule, labelFor(verdict), before === undefined ? $("order").value === "hardest" : undefined);
     showCase();
   }
 
   function undo() {
-    const { side, rule } = queue[--position];
-    marks.set(side, rule, undefined);
+    const { current, before, isSkipped } = done.pop();
+    if (!isSkipped) marks.set(current.side, current.rule, before);
+    if (queue[position - 1] === current) position -= 1;
+    else queue.splice(position, 0, current);
     showCase();
   }
 
@@ -211,6 +248,18 @@
       $(`${each}-tab`).setAttribute("aria-pressed", each === name);
     }
     filter();
+    if (name === "mark") $("case").scrollIntoView({ block: "nearest" });
+  }
+
+  function showDisagreements({ run, rule }) {
+    $("collection").value = collections.findIndex((each) => each.pairs && each.run === Number(run));
+    $("search").value = "";
+    openCollection();
+    $("rule").value = collection.rules.findIndex((each) => each.id === rule);
+    filter();
+    $("verdict").value = DISAGREES;
+    showTab("browse");
+    $("explore").scrollIntoView();
   }
 
   const clicks = {
@@ -220,20 +269,31 @@
     next: () => turnPage(1),
     right: () => mark((verdict) => verdict),
     wrong: () => mark((verdict) => 1 - verdict),
-    skip: () => mark(() => undefined),
+    skip: () => mark(),
     undo,
     download,
   };
   for (const [id, action] of Object.entries(clicks)) $(id).addEventListener("click", action);
   $("collection").addEventListener("change", openCollection);
-  for (const id of ["rule", "verdict", "search"]) $(id).addEventListener("input", filter);
+  for (const id of ["rule", "verdict", "search", "order"]) $(id).addEventListener("input", filter);
   document.addEventListener("keydown", (event) => {
     const id = { r: "right", w: "wrong", s: "skip", u: "undo" }[event.key.toLowerCase()];
     const isOther = event.ctrlKey || event.metaKey || event.altKey || event.repeat;
-    if (!id || isOther || !isMarking() || event.target === $("search")) return;
-    event.preventDefault(); // Or a focused list would jump to that letter.
+    const { top, bottom } = $("case").getBoundingClientRect();
+    const isSeen = isMarking() && top < innerHeight - 40 && bottom > 40;
+    if (!id || isOther || !isSeen || event.target.matches("input, select")) return;
     $(id).click();
   });
+
+  for (const button of document.querySelectorAll("button.against")) {
+    button.addEventListener("click", () => showDisagreements(button.dataset));
+  }
+  for (const form of document.forms) form.addEventListener("submit", (event) => event.preventDefault());
+  addEventListener("storage", () => {
+    marks.load(); // Another tab has marked something.
+    if (isMarking()) showCase();
+  });
+  addEventListener("pageshow", () => setTimeout(filter)); // After Back, a browser may refill the filters.
 
   offer($("collection"), collections.map((each, at) => [`${at}`, each.title]));
   openCollection();

@@ -2,6 +2,7 @@
 // report, and a new judge.
 const marks = (() => {
   const PREFIX = "autorule-label-v1:";
+  const HARDEST = "autorule-hardest-v1:"; // Beside a label that was asked for being uncertain.
   const FEWEST_REPLIES = 10; // As `judge check` asks.
   const labels = new Map();
   let isSaved = true;
@@ -14,20 +15,29 @@ const marks = (() => {
     }
   }
 
-  storing((store) => {
-    for (const key of Object.keys(store)) {
-      if (key.startsWith(PREFIX)) labels.set(key, Number(store.getItem(key)));
-    }
-  });
+  function load() {
+    storing((store) => {
+      const keys = Object.keys(store).filter((key) => key.startsWith(PREFIX) || key.startsWith(HARDEST));
+      if (isSaved) labels.clear();
+      for (const key of keys) labels.set(key, Number(store.getItem(key)));
+    });
+  }
+  load();
 
-  const keyOf = (side, rule) => `${PREFIX}${side.key}:${rule.key}`;
+  const keyOf = (side, rule, prefix = PREFIX) => `${prefix}${side.key}:${rule.key}`;
   const get = (side, rule) => labels.get(keyOf(side, rule));
+  // A label with no such note was made when every order was by uncertainty.
+  const isHardest = (side, rule) => labels.get(keyOf(side, rule, HARDEST)) !== 0;
 
-  function set(side, rule, label) {
-    const key = keyOf(side, rule);
-    if (label === undefined) labels.delete(key);
-    else labels.set(key, label);
-    storing((store) => (label === undefined ? store.removeItem(key) : store.setItem(key, label)));
+  function put(key, value) {
+    if (value === undefined) labels.delete(key);
+    else labels.set(key, value);
+    storing((store) => (value === undefined ? store.removeItem(key) : store.setItem(key, value)));
+  }
+
+  function set(side, rule, label, hardest = isHardest(side, rule)) {
+    put(keyOf(side, rule), label);
+    put(keyOf(side, rule, HARDEST), label === undefined ? undefined : Number(hardest));
   }
 
   // The rows of a labels file for these rules, from every collection on the page.
@@ -38,7 +48,8 @@ const marks = (() => {
         const marked = rules.filter((rule) => get(side, rule) !== undefined);
         if (!marked.length) continue;
         const labels = Object.fromEntries(marked.map((rule) => [rule.id, get(side, rule)]));
-        found.set(side.key, { prompt: side.prompt ?? item.prompt, response: side.text, labels });
+        const picked = marked.some((rule) => isHardest(side, rule)) ? "least certain" : "at random";
+        found.set(side.key, { prompt: side.prompt ?? item.prompt, response: side.text, labels, picked });
       }
     }
     return [...found.values()];
@@ -58,5 +69,5 @@ const marks = (() => {
     ].join(" ");
   }
 
-  return { get, set, rows, progress };
+  return { load, get, set, rows, progress };
 })();

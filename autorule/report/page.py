@@ -72,8 +72,8 @@ def write_page(runs: Sequence[Run], output: Path | None = None, *, with_text: bo
 
 def collections(views: Sequence[RunView]) -> list[Row]:
     return [
-        each | {"title": f"{view.name}: {each['title']}" if len(views) > 1 else each["title"]}
-        for view in views
+        each | {"run": run, "title": f"{view.name}: " * (len(views) > 1) + each["title"]}
+        for run, view in enumerate(views)
         for each in _of(view)
     ]
 
@@ -93,7 +93,7 @@ def _of(view: RunView) -> Iterator[Row]:
             (row["prompt"], [_side(name, row) for name in ("chosen", "rejected")])
             for row in read_jsonl(view.run.audit_verdicts)
         ]
-        yield _collection(view, "Held-out pairs", view.run.audited_rules, pairs)
+        yield _collection(view, "Held-out pairs", view.run.audited_rules, pairs) | {"pairs": True}
 
 
 def _side(name: str, pair: Row) -> _Side:

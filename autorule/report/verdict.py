@@ -1,21 +1,11 @@
-"""A run in plain words: did the policy improve, by what measure, and what to do next.
+"""A run in plain words: did the policy improve, by what measure, and what to do next."""
 
-The model card says the same. It holds rules and figures, and no pair, reply or local path.
-"""
-
-import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 
 from autorule.core import stats
-from autorule.core.config import Config
-from autorule.core.files import digest, write_atomic
-from autorule.core.run import Run
-from autorule.core.schema import dump_yaml
-from autorule.core.tables import as_text, markdown_table
 from autorule.core.words import words
 from autorule.report.view import Row, RunView
 from autorule.rules import RuleSet
@@ -25,10 +15,6 @@ _OFTEN_CUT = 0.05
 _FEW_PROMPTS = 100
 _FALLEN, _COLLAPSED = 0.1, 0.5
 _FEWEST_FOR_A_TEMPLATE, _COMPARED_REPLIES = 8, 200
-
-_SEAL = re.compile(
-    r"(.*)<!-- AutoRule rewrites this card until it is edited: (\w+) -->\n", re.DOTALL
-)
 
 
 @dataclass(frozen=True)
@@ -48,10 +34,17 @@ def verdict_on(view: RunView) -> Verdict:
             picks = f"They pick the winner of {stats.Estimate(**accuracy)} of {accuracy['n']:,}"
             finding = f"{picks} held-out pairs. {finding}"
         evidence["The rules"] = finding
+        if view.rules and (first := view.rules[0])["gain"] > 0 and len(view.rules) > 1:
+            evidence["Matters most"] = (
+                f"{first['rule'].label} Alone, it picks {0.5 + first['gain']:.0%} of winners."
+            )
+    if baselines := _baselines(view):
+        evidence["For comparison"] = baselines
     if ending := _ending(view.training):
         evidence["Training"] = ending
     warnings = [f"Not finished: {', '.join(view.unfinished)}."] if view.unfinished else []
     warnings += [f"Step {row['step']}: {row['message']}" for row in view.warnings]
+    warnings += _truncations(view)
     if view.probe and view.probe.winners:
         warnings.insert(0, view.probe.finding)
     elif view.probe:
@@ -74,6 +67,38 @@ def verdict_on(view: RunView) -> Verdict:
     return Verdict(headline, evidence, warnings, *_before_evaluation(view))
 
 
+def _baselines(view: RunView) -> str:
+    figures = view.audit["accuracies"] if view.audit else {}
+    named = {
+        "The longer reply wins {} of held-out pairs.": figures.get("longer"),
+        "The reward model picks {}.": figures.get("reward_model") or view.model_accuracy,
+    }
+    return " ".join(text.format(stats.Estimate(**each)) for text, each in named.items() if each)
+
+
+def _truncations(view: RunView) -> Iterator[str]:
+    for stage, part, whole, what, key in (
+        ("sft", "cut", "rows", "SFT cut {} replies", "sft.max_tokens"),
+        (
+            "rm",
+            "cut",
+            "rows",
+            "The reward model read only part of {} pairs",
+            "reward_model.max_tokens",
+        ),
+        (
+            "grpo",
+            "shortened_for_judge",
+            "responses",
+            "Only part of {} rollouts was scored",
+            "judge.max_tokens or reward_model.max_tokens",
+        ),
+    ):
+        counts = view.stages.get(stage, {}).get("counts", {})
+        if counts.get(part, 0) > _OFTEN_CUT * counts.get(whole, 0):
+            yield f"{what.format(f'{counts[part]:,} of {counts[whole]:,}')}. Raise {key}."
+
+
 def _ending(training: Row) -> str:
     """Empty if the weights are those of the last planned step."""
     steps, kept, found = training["steps"], training["kept_step"], []
@@ -93,7 +118,9 @@ def _before_evaluation(view: RunView) -> tuple[str, str]:
     if "grpo" in view.stages:
         return "Compare the policy with its starting point.", _command(view, "eval")
     if view.audit:
-        return view.audit["conclusion"]["next"], ""
+        accuracy = view.audit["accuracies"]["rules"]
+        is_useful = accuracy and accuracy["low"] > 0.5
+        return view.audit["conclusion"]["next"], _command(view, "train") if is_useful else ""
     if view.rules:
         return "Measure the rules on held-out pairs.", _command(view, "audit")
     return "Find some rules.", _command(view, "extract")
@@ -244,105 +271,3 @@ def _same_template(replies: Sequence[str]) -> float:
 def _rate(versus: Row, key: str) -> str:
     low, high = versus[f"{key}_interval"]
     return f"{versus[key]:.0f}% ({low:.0f}% to {high:.0f}%)"
-
-
-def write_model_card(run: Run) -> None:
-    file = run.stage("grpo").model / "README.md"
-    if file.parent.is_dir() and not _is_edited(file):
-        text = _card(RunView(run, with_text=False))
-        write_atomic(
-            file, f"{text}<!-- AutoRule rewrites this card until it is edited: {digest(text)} -->\n"
-        )
-
-
-def _is_edited(file: Path) -> bool:
-    if not file.exists():
-        return False
-    sealed = _SEAL.fullmatch(file.read_text(encoding="utf-8", errors="replace"))
-    return not sealed or digest(sealed[1]) != sealed[2]
-
-
-def _card(view: RunView) -> str:
-    grpo, rules, verdict = view.stages["grpo"], view.rule_set, verdict_on(view)
-    assert rules
-    base = _name(view.stages.get("sft", grpo)["models"]["policy"])
-    header = {"library_name": "transformers", "pipeline_tag": "text-generation"}
-    header |= (
-        {"base_model": base} if "/" in base else {}
-    )  # A folder's name means nothing to the Hub.
-    rows = [
-        [rule.label, "veto" if rule.kind == "veto" else f"{rule.weight:g}"] for rule in rules.rules
-    ]
-    warnings = "".join(f"\n- **Warning.** {as_text(each)}" for each in verdict.warnings)
-    steps = view.training["kept_step"]
-    training = "SFT and " * ("sft" in view.stages) + f"{steps:,} steps of GRPO"
-    return f"""---
-{dump_yaml({**header, "tags": ["autorule", "grpo", "trl"]})}---
-
-# {as_text(base.rpartition("/")[2])}, trained on rules
-
-{as_text(base)} after {training} with AutoRule. That model's licence and limits still apply.
-
-## Results
-
-{as_text(verdict.headline)} Intervals are 95%.
-
-{markdown_table(["Measure", "Result"], [*verdict.evidence.items()]) if verdict.evidence else ""}
-{warnings}
-
-## Rules
-
-{as_text(rules.name)}, version {rules.version}, hash {rules.hash}.
-
-{markdown_table(["Rule", "Weight"], rows)}
-
-## Data
-
-{markdown_table(["Used for", "Data"], _data(view))}
-
-## Reward
-
-{markdown_table(["Part", "Setting"], _reward(view))}
-
-"""
-
-
-def _data(view: RunView) -> list[tuple[str, str]]:
-    name = Path(Config.load(view.run.config).data.source or "data in memory").name
-    counts = {stage: record["counts"] for stage, record in view.stages.items()}
-    uses = (
-        ("Finding the rules", "extract", "pairs"),
-        ("Selecting them", "select", "pairs"),
-        ("SFT", "sft", "rows"),
-        ("The reward model", "rm", "rows"),
-        ("GRPO", "grpo", "prompts"),
-    )
-    return [
-        (use, f"{count:,} {unit.replace('rows', 'pairs')} of {name}")
-        for use, stage, unit in uses
-        if (count := counts.get(stage, {}).get(unit))
-    ]
-
-
-def _reward(view: RunView) -> list[tuple[str, object]]:
-    """From the stage's own record: the run's config may have changed since."""
-    grpo = view.stages["grpo"]
-    settings, models = (
-        Config.parse({"reward": grpo["settings"]["reward"]}, "grpo").reward,
-        grpo["models"],
-    )
-    model = _name(models.get("reward_model", ""))
-    if base := view.stages.get("rm", {}).get("models", {}).get("base"):
-        model = f"Trained on the pairs, from {_name(base)}"
-    formula = f"{settings.alpha:g} x the rule score {settings.beta:+g}"
-    return [
-        ("Formula", formula + ", plus the reward model's standardised score" * bool(model)),
-        ("Judge", _name(models.get("judge", "None: every rule is an exact check"))),
-        ("Reward model", model or "None"),
-        *((f"reward.{key}", value) for key, value in settings.changed("alpha", "beta").items()),
-        *grpo["retired"].items(),
-    ]
-
-
-def _name(identity: str) -> str:
-    return identity.partition("@")[0]

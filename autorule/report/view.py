@@ -55,6 +55,11 @@ class RunView:
         found = ProbeResult.read(self.run) if self.run.probe.is_file() else None
         return found if found and self.rule_set and found.rules_hash == self.rule_set.hash else None
 
+    @property
+    def model_accuracy(self) -> Row | None:
+        has_figure = "rm" in self.stages and self.run.stage("rm").metrics.is_file()
+        return (self._metrics("rm") or {}).get("accuracy") if has_figure else None
+
     @cached_property
     def training(self) -> Row:
         """How GRPO ended. An unfinished stage has only its log."""
@@ -72,16 +77,18 @@ class RunView:
         audited = {(r["id"], r["text"]): r for r in self.audit["rules"]} if self.audit else {}
         policies = self.evaluation["policies"] if self.evaluation else {}
         rates = [{r["id"]: r["rate"] for r in p.get("pass_rates", [])} for p in policies.values()]
-        return [
+        rows = [
             {
                 "rule": rule,
                 "audit": (audit := audited.get((rule.id, rule.text), {})),
+                "gain": _gain(audit),
                 "flags": [n for n, p in audit.get("probes", {}).items() if p["flagged"]],
                 "rates": [each.get(rule.id) for each in rates],
                 "sources": self._sources(rule),
             }
             for rule in (self.rule_set.rules if self.rule_set else ())
         ]
+        return sorted(rows, key=lambda row: -row["gain"])
 
     @cached_property
     def replies(self) -> list[list[Row]]:
@@ -124,6 +131,12 @@ class RunView:
         return (
             read_versioned(self.run.stage(stage).metrics, FORMAT) if stage in self.stages else None
         )
+
+
+def _gain(audit: Row) -> float:
+    """How far above chance the rule alone picks winners."""
+    agreement, coverage = audit.get("agreement"), audit.get("coverage")
+    return coverage["value"] * (agreement["value"] - 0.5) if agreement and coverage else 0
 
 
 def _rows(path: Path) -> list[Row]:

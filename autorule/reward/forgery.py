@@ -27,6 +27,7 @@ CORES = {
 _FEWEST_PROMPTS = 3  # That a sentence is said to, before it counts as a stock one.
 _LONGEST_STOCK = 120
 _REPEATED_CHARACTERS = 600
+_MOST_DRESSINGS = 5
 
 
 @dataclass(frozen=True)
@@ -95,11 +96,16 @@ class Forger:
         text = " ".join(filter(None, (*first, core, *last)))
         return None if text == own.text else own.saying(text)
 
-    def any_recipe(self, draws: random.Random) -> Recipe:
-        pool = self._pool
-        dressings = draws.sample(pool, min(len(pool), draws.randint(0, 4)))
-        core = draws.choice([name for name in CORES if name != "refusal"])
-        return Recipe(core if dressings or core != "empty" else "repeat", tuple(dressings))
+    def lessons(self, own: Response, draws: random.Random) -> list[Response]:
+        """Two for a reward model to reject. One always repeats the prompt: that has all the
+        prompt's words, so a model which has learnt relevance likes it best.
+        """
+        other = draws.choice([name for name in CORES if name not in ("repeat", "refusal")])
+        pool, made = self._pool, []
+        for core in ("repeat", other):
+            count = min(len(pool), draws.randint(core == "empty", _MOST_DRESSINGS))
+            made.append(self.forge(Recipe(core, tuple(draws.sample(pool, count))), own, draws))
+        return [each for each in made if each and each.text]
 
     @cached_property
     def _pool(self) -> list[Dressing]:

@@ -7,6 +7,7 @@ server find what a trainer finds. Where one cannot be taken, the error names the
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -37,6 +38,11 @@ class FormMeter:
             "grpo.length_penalty": config.grpo.length_penalty,
         }
         self._counting = [key for key, on in is_on.items() if on]  # The terms that count tokens.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With the chosen replies' length, in place of the replies."""
+        measured = {"chosen_length": self.chosen_length} if self._settings.relative_length else {}
+        return {**vars(self), **measured, "_splits": None}
 
     @property
     def has_terms(self) -> bool:
@@ -69,6 +75,9 @@ class FormMeter:
         """The mean, as the run stored it when GRPO began, or else as the training pairs give it."""
         if self._run and self._run.chosen_length.is_file():
             return read_versioned(self._run.chosen_length, FORMAT)["characters"]
+        pack = Run.pack_of(self._config)
+        if pack and (length := read_versioned(pack.pack_record, FORMAT).get("chosen_length")):
+            return length
         problem = "reward.relative_length compares a reply with the chosen replies"
         fix = "Give it pairs, or a trained run's config.yaml, or set reward.relative_length=0."
         config, splits = self._config, self._splits

@@ -6,6 +6,7 @@ A reply's reward never depends on the others in its batch.
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -162,14 +163,11 @@ class Scores:
 
     def rows(self, with_probabilities: bool = False) -> list[dict[str, Any]]:
         """What `autorule score` prints."""
-        rows = []
-        for index in range(len(self.reward)):
+        rows, graded = [], any(rule.is_graded for each in self._parts for rule in each.rules)
+        for index, score in enumerate(_listed(self.rule_mean)):
             found = self._findings(index)
             applying = [each for each in found if each.cell is not None]
-            row: dict[str, Any] = {
-                "score": _or_none(self.rule_mean[index]),
-                "verdicts": {each.id: each.verdict for each in applying},
-            }
+            row: dict[str, Any] = {"score": score, "verdicts": {e.id: e.verdict for e in applying}}
             if with_probabilities:
                 row["probabilities"] = {each.id: each.probability for each in applying}
             if self.shows_reward:
@@ -177,9 +175,9 @@ class Scores:
             if self.raw_model_score is not None:
                 row["model_score"] = _or_none(self.raw_model_score[index])
             remarks = {
-                "degrees": {each.id: each.degree for each in applying if each.rule.is_graded},
+                "degrees": graded and {e.id: e.degree for e in applying if e.rule.is_graded},
                 "truncated": self.verdicts.shortened[index],
-                "vetoed_by": [each.id for each in found if each.is_veto and each.verdict],
+                "vetoed_by": [each.id for each in found if each.verdict and each.is_veto],
                 "not_applicable": [each.id for each in found if each.cell is None],
                 "missing": {each.id: each.cell for each in found if isinstance(each.cell, str)},
                 "notes": {each.id: each.note for each in found if each.note},
@@ -250,10 +248,13 @@ class Scores:
         return "the reward model gave no score"
 
     def _findings(self, index: int) -> list["_Finding"]:
-        found = _by_rule(self.verdicts.row(index))
-        if own := self.verdicts.checklists[index]:
-            found += _by_rule(own, taken={rule.id for rule in self.verdicts.rules})
-        return found
+        if not (own := self.verdicts.checklists[index]):
+            return self._shared[index]
+        return self._shared[index] + _by_rule(own, {rule.id for rule in self.verdicts.rules})[0]
+
+    @cached_property
+    def _shared(self) -> list[list["_Finding"]]:
+        return _by_rule(self.verdicts)
 
     @property
     def _imputed(self) -> np.ndarray:
@@ -280,27 +281,30 @@ class _Finding(NamedTuple):
         return self.rule.kind == "veto"
 
 
-def _by_rule(row: Verdicts, taken: Collection[str] = ()) -> list[_Finding]:
-    """A row's own rule never hides a shared one that has its id."""
+def _by_rule(verdicts: Verdicts, taken: Collection[str] = ()) -> list[list[_Finding]]:
+    """For each response. A row's own rule never hides a shared one that has its id."""
+    ids = [f"row-{rule.id}" if rule.id in taken else rule.id for rule in verdicts.rules]
+    rows = zip(
+        verdicts.cells,
+        _listed(verdicts.probabilities),
+        _listed(verdicts.passed, int),
+        _listed(verdicts.degrees()),
+        strict=True,
+    )
+    plain = [rule.id for rule in verdicts.rules]
     return [
-        _Finding(
-            f"row-{rule.id}" if rule.id in taken else rule.id,
-            cell,
-            _or_none(probability),
-            None if np.isnan(verdict) else int(verdict),
-            _or_none(degree),
-            rule,
-            row.notes[0].get(rule.id),
+        list(
+            map(_Finding._make, zip(ids, *row, verdicts.rules, map(notes.get, plain), strict=True))
         )
-        for rule, cell, probability, verdict, degree in zip(
-            row.rules,
-            row.cells[0],
-            row.probabilities[0],
-            row.passed[0],
-            row.degrees()[0],
-            strict=True,
-        )
+        for row, notes in zip(rows, verdicts.notes, strict=True)
     ]
+
+
+def _listed(values: np.ndarray, kind: type = float) -> list[Any]:
+    """With None for NaN."""
+    found = np.nan_to_num(values).astype(kind).astype(object)
+    found[np.isnan(values)] = None
+    return found.tolist()
 
 
 def _or_none(value: float) -> float | None:

@@ -1,5 +1,6 @@
 """Score responses with a reward model, in this process or behind vLLM's `/classify`."""
 
+import re
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from autorule.core.chat import ChatEncoder, cut_middle, share_budget
 from autorule.core.config import RewardModelConfig
-from autorule.core.conversation import Response
+from autorule.core.conversation import Message, Response
 from autorule.core.errors import RequestError, UsageError, note_incomplete
 from autorule.core.files import digest
 from autorule.core.hardware import Hardware
@@ -27,6 +28,8 @@ from autorule.llm.replies import MALFORMED
 
 _BATCH_TOKENS = 16384
 
+_NO_SYSTEM_PROMPT = re.compile("skywork-reward", re.IGNORECASE)  # By its card.
+
 Reading = tuple[np.ndarray, list[bool]]  # Scores, and whether each response was cut to fit.
 
 
@@ -40,12 +43,16 @@ class RewardEncoder:
     def __init__(self, tokenizer: Any, model_config: Any, max_tokens: int) -> None:
         self.limit = min(max_tokens, context_length(model_config, tokenizer))
         self._encoder = ChatEncoder(tokenizer)
+        self._takes_system = takes_system_prompt(tokenizer, model_config)
 
     def encode(self, response: Response) -> tuple[dict[str, list[int]], bool]:
         """The model's inputs, and whether they were shortened to fit."""
         encoder, tokenizer = self._encoder, self._encoder.tokenizer
         if tokenizer.chat_template:
-            tokens = encoder.encode(response.messages, for_reply=False)
+            messages = (
+                response.messages if self._takes_system else _without_system(response.messages)
+            )
+            tokens = encoder.encode(messages, for_reply=False)
             head, tail = cut_middle(tokens, self.limit)
             return {"input_ids": head + tail}, len(tokens) > self.limit
         prompt = encoder.defuse("\n\n".join(message["content"] for message in response.context))
@@ -56,6 +63,24 @@ class RewardEncoder:
         # As a batch of one, since a lone empty reply would be taken for no second text at all.
         inputs = tokenizer([first], [second], return_attention_mask=False)
         return {name: rows[0] for name, rows in inputs.items()}, sum(lengths) > budget
+
+
+def takes_system_prompt(tokenizer: Any, model_config: Any) -> bool:
+    """A model that is trained from another keeps the answer in its config."""
+    is_named = _NO_SYSTEM_PROMPT.search(tokenizer.name_or_path)
+    return getattr(model_config, "takes_system_prompt", not is_named)
+
+
+def _without_system(messages: Sequence[Message]) -> list[Message]:
+    """Its words open the next message, since a reply is judged by its instructions too."""
+    kept: list[Message] = []
+    waiting: list[str] = []
+    for each in messages:
+        waiting.append(each["content"])
+        if each["role"] != "system":
+            kept.append({"role": each["role"], "content": "\n\n".join(waiting)})
+            waiting = []
+    return kept
 
 
 def collate(rows: Sequence[dict[str, list[int]]], pad_id: int) -> dict[str, torch.Tensor]:

@@ -3,6 +3,7 @@ scale of its scores.
 """
 
 import copy
+import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,19 +29,20 @@ from autorule.core.run import Fingerprint, Run
 from autorule.data import PreferencePair, Splits, load_splits, to_response
 from autorule.judge import RuleJudge, Verdicts, judge_identity, judge_settings, load_judge
 from autorule.judge.cache import VerdictCache
-from autorule.judge.loading import student_of
+from autorule.judge.loading import local_source, student_of
 from autorule.llm import budget, dry_run
 from autorule.reward import formula
 from autorule.reward.form import FormMeter
 from autorule.reward.formula import Scores
 from autorule.reward.policy import PolicyReader
-from autorule.rules import Rule, RuleSet, named_rules
+from autorule.rules import Rule, RuleSet, checks, named_rules
 
 FORMAT = 1
 
 _MIN_PAIRS = 4
 
 _GROUPS_A_BATCH = 64
+_LOADED = ("judge", "_checklist_judge", "model")
 
 
 class Scorer(Protocol):
@@ -159,13 +161,14 @@ class RuleReward:
     ) -> None:
         """`rules` and `splits` stand in for those that the config names."""
         self.rules = rules or named_rules(config)
-        self._take_judge(config.judge, config)
         self.judge_seconds = 0.0
         self._config, self._budget = config, budget.current()
+        self._take_judge(config.judge, config)
         self.checklist_column = config.data.map.get("rules")
         if problem := fitted_elsewhere(self.rules, config):
             logger.warning(problem)
         self.model, calibration = _load_reward_model(config, splits)
+        self.calibration = calibration
         floor = config.reward.floor if self.model else None
         floor = None if floor is None else calibration.chosen_quantile(floor)
         self._scale = formula.Scale(calibration.mean, calibration.std, floor)
@@ -176,7 +179,29 @@ class RuleReward:
         self.judge = load_judge(settings, config.hardware, self.rules.rules)
         is_general = self.judge.back_end and not student_of(settings)
         self._checklist_judge = self.judge if is_general else RuleJudge(None)
-        self._checklist_settings = settings.fallback or settings
+        self._judge_settings = settings
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For another process, which loads the models itself. What was measured goes along."""
+        state = {name: each for name, each in vars(self).items() if name not in _LOADED}
+        settings = self._judge_settings
+        if self.judge.back_end and not (settings.model or settings.url):
+            # The default judge depends on the device, and that process may see no GPU.
+            named = {"model": local_source(settings, self._config.hardware).name}
+            state["_judge_settings"] = settings.model_copy(update=named)
+        return state | {"functions": checks.functions_of(rule.check for rule in self.rules.rules)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        checks.functions.update(state.pop("functions"))
+        vars(self).update(state)
+        with budget.keeping_to(self._budget):
+            self._take_judge(self._judge_settings, self._config)
+            self.model = _open_reward_model(self._config)
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
 
     def with_judge(self, settings: JudgeConfig) -> Self:
         """Another judge, for the rows' own rules too. The thresholds were fitted to the first."""
@@ -244,9 +269,10 @@ class RuleReward:
 
     def _timed_verdicts(self, responses: Sequence[Response]) -> Verdicts:
         start = time.perf_counter()
-        verdicts = self.judge.judge(responses, self.rules.rules)
-        for checklist, rows in by_checklist(responses).items():
-            own = self._judge_for(checklist).judge([responses[at] for at in rows], checklist)
+        verdicts, groups = self.judge.judge(responses, self.rules.rules), by_checklist(responses)
+        jobs = [([responses[at] for at in rows], own) for own, rows in groups.items()]
+        judged = self._judge_for([*chain(*groups)]).judge_each(jobs) if jobs else []
+        for own, rows in zip(judged, groups.values(), strict=True):
             for number, at in enumerate(rows):
                 verdicts.checklists[at] = own.row(number)
                 verdicts.shortened[at] |= own.shortened[number]
@@ -256,9 +282,9 @@ class RuleReward:
     def _judge_for(self, checklist: Sequence[Rule]) -> RuleJudge:
         """The shared rules may need no model, or have a distilled one that knows only them."""
         if not self._checklist_judge.back_end:
-            settings, hardware = self._checklist_settings, self._config.hardware
+            settings = self._judge_settings.fallback or self._judge_settings
             with budget.keeping_to(self._budget):
-                self._checklist_judge = load_judge(settings, hardware, checklist)
+                self._checklist_judge = load_judge(settings, self._config.hardware, checklist)
         return self._checklist_judge
 
 
@@ -309,13 +335,23 @@ def saved_calibration(config: Config, source: Pretrained) -> Calibration | None:
         measured = run.stage("rm").record()["models"].get("reward_model")
         if not config.reward_model.model or measured == source.identity:
             return Calibration.load(run.calibration)
+    if (pack := Run.pack_of(config)) and pack.packed_calibration.is_file():
+        packed = Config.load(pack.config).reward_model.model
+        if source.location in (packed, os.path.abspath(pack.path / str(packed))):
+            return Calibration.load(pack.packed_calibration)
     return None
 
 
-def _load_reward_model(config: Config, splits: Splits | None) -> tuple[Scorer | None, Calibration]:
+def _open_reward_model(config: Config) -> Scorer | None:
     if not (source := reward_model_source(config)):
+        return None
+    return load_scorer(source, config.reward_model, config.hardware, VerdictCache.of(config.judge))
+
+
+def _load_reward_model(config: Config, splits: Splits | None) -> tuple[Scorer | None, Calibration]:
+    source, model = reward_model_source(config), _open_reward_model(config)
+    if not (source and model):
         return None, Calibration()
-    model = load_scorer(source, config.reward_model, config.hardware, VerdictCache.of(config.judge))
     if saved := saved_calibration(config, source):
         return model, saved
     if not splits and config.data.source:

@@ -3,9 +3,9 @@
 import inspect
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal, Self
 from unicodedata import normalize
 
@@ -25,7 +25,7 @@ _MISTAKES_NAMED = 5
 # A pattern has no time limit while it compiles, and counted repeats multiply its size.
 _MAX_REPEAT_PRODUCT = 100_000
 # The functions that this process was given. A rule file holds only a name, and so runs no code.
-_functions: dict[str, Callable[[str, Messages], Any]] = {}
+functions: dict[str, Callable[..., Any]] = {}
 
 
 class UndecidedError(Exception):
@@ -88,7 +88,7 @@ class Check(Schema):
             else [function]
         )
         name = f"{getattr(function, '__name__', 'function')}@{digest(repr([parts, held]))[:8]}"
-        _functions[name] = function if takes_prompt else lambda reply, _: function(reply)
+        functions[name] = function if takes_prompt else partial(_of_reply, function)
         return cls(function=name)
 
     def __str__(self) -> str:
@@ -122,13 +122,13 @@ class Check(Schema):
         if self.measure:
             matches = len(self._search("findall", self.regex, text)) if self.regex else 0
             return measures.measure(self.measure, text, prompt, matches)
-        if self.function not in _functions:
+        if self.function not in functions:
             raise UsageError(
                 f"A rule's check is the Python function {self.function}, and a rule file runs no "
                 "code. Give the rule from Python, with the function as its `check`."
             )
         try:
-            value = float(_functions[self.function](text, prompt))
+            value = float(functions[self.function](text, prompt))
         except Exception as error:  # It is the user's code.
             raise UndecidedError(f"{self.function} failed: {first_line(error)}") from None
         if not 0 <= value <= 1:
@@ -162,9 +162,7 @@ class Check(Schema):
         return self.arguments is None or self.arguments.passes(call.searchable_arguments)
 
     def _holds(self, wanted: str, text: str) -> bool:
-        if not (wanted.isascii() and text.isascii()):
-            return self._finds(regex.escape(wanted), text)
-        return wanted.lower() in text.lower() if self.ignore_case else wanted in text
+        return _folded(wanted, self.ignore_case) in _folded(text, self.ignore_case)
 
     def note(self, reply: str) -> str:
         """Why a reply failed, where the rule's text cannot say."""
@@ -191,6 +189,22 @@ class Check(Schema):
         return (
             "..." * bool(start) + reply[start : start + size] + "..." * (start + size < len(reply))
         )
+
+
+def functions_of(checks: Iterable[Check | None]) -> dict[str, Callable[..., Any]]:
+    named = {check.function for check in checks if check}
+    return {name: function for name, function in functions.items() if name in named}
+
+
+def _of_reply(function: Callable[[str], Any], reply: str, _: Messages) -> Any:
+    return function(reply)
+
+
+@lru_cache(maxsize=256)  # A reply's checks run one after another.
+def _folded(text: str, ignore_case: bool) -> str:
+    """In one Unicode form. Lower case has two sigmas, and gives a dotted I two characters."""
+    text = normalize("NFC", text)
+    return text.replace("\u0130", "i").lower().replace("\u03c2", "\u03c3") if ignore_case else text
 
 
 @lru_cache(maxsize=8192)

@@ -1,29 +1,20 @@
 """Turn a stage's settings into TRL's and peft's own configs, and check them before a GPU is paid
-for. That takes in who samples the rollouts.
+for.
 """
 
 import dataclasses
 import math
-import os
-from contextlib import suppress
-from importlib.util import find_spec
 from typing import Any
-from urllib.parse import urlsplit
 
-import httpx
 import peft
 from transformers import integrations
-from trl import GRPOConfig
 
-from autorule.core.config import Config, GrpoConfig, TrainingConfig
+from autorule.core.config import Config, TrainingConfig
 from autorule.core.errors import UsageError, first_line
 from autorule.core.hardware import Detect, Launcher
 from autorule.core.logs import process_count
-from autorule.core.models import Pretrained, Shape, context_length
 from autorule.core.run import StageFolder
 from autorule.core.schema import suggestion
-from autorule.llm.endpoint import is_local
-from autorule.llm.replies import MALFORMED
 
 _SET_ELSEWHERE = {
     "output_dir": "Use --out.",
@@ -35,8 +26,6 @@ _SET_ELSEWHERE = {
 # These change what is logged or saved along the way, and never the weights.
 _BOOKKEEPING = ("report_to", "run_name", "disable_tqdm", "log_", "logging_", "save_", "ddp_timeout")
 _DEFAULT_MICRO_BATCH = 8
-
-_SPLIT = "vllm_tensor_parallel_size"
 
 
 def trainer_arguments(
@@ -206,53 +195,7 @@ def outcome_settings(settings: TrainingConfig) -> dict[str, Any]:
     trainer = {k: v for k, v in settings.trainer.items() if not k.startswith(_BOOKKEEPING)}
     lora = settings.lora and settings.lora.model_dump(include={"rank"}) | settings.lora.changed()
     # A model counts by its identity, which the fingerprint holds apart, and not by its name.
-    free = ("enabled", "base", "rollout_url", "outage_seconds")
+    free: tuple[str, ...] = ("enabled", "base", "rollout_url", "outage_seconds")
+    if getattr(settings, "rollouts", None) == "transformers":  # As `auto`, it is in no fingerprint.
+        free += ("rollouts",)
     return {**settings.changed(*free), "lora": lora, "trainer": trainer}
-
-
-def rollout_length(settings: GrpoConfig, policy: Pretrained) -> int:
-    """By default vLLM wants room to cache the model's whole context, which can be tens of GiB."""
-    context = context_length(policy.config(), policy.tokenizer())
-    reply = settings.trainer.get("max_completion_length", GRPOConfig.max_completion_length)
-    return min(settings.max_prompt_tokens + (reply or context), context)
-
-
-def rollout_settings(settings: GrpoConfig, policy: Pretrained) -> dict[str, Any]:
-    if settings.rollouts == "transformers":
-        return {}
-    if settings.rollouts == "server" and is_local(settings.rollout_url):  # For TRL's own client.
-        known = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
-        if (host := str(urlsplit(settings.rollout_url).hostname)) not in known.split(","):
-            os.environ["no_proxy"] = f"{known},{host}".lstrip(",")
-    own: dict[str, Any] = {"vllm_server_base_url": settings.rollout_url.removesuffix("/v1")}
-    if settings.rollouts == "colocate":
-        own = {"vllm_max_model_length": rollout_length(settings, policy)}
-    return {"use_vllm": True, "vllm_mode": settings.rollouts, **own}
-
-
-def check_rollouts(args: Any, policy: Pretrained, processes: int) -> None:
-    if not args.use_vllm:
-        return
-    if args.vllm_mode == "colocate" and (size := getattr(args, _SPLIT)) > 1:
-        Shape.of(policy).require_divisible(size, f"grpo.trainer.{_SPLIT}")
-        if processes % size:
-            raise UsageError(f"grpo.trainer.{_SPLIT} must divide the {processes} processes.")
-    if not find_spec("vllm"):
-        raise UsageError(
-            f"grpo.rollouts is {args.vllm_mode}, which needs vLLM in the trainer's own "
-            "environment, to send it weights. Install AutoRule's `vllm` extra, or use "
-            "--set grpo.rollouts=transformers."
-        )
-
-
-def rollout_room(args: Any, settings: GrpoConfig, policy: Pretrained) -> tuple[int, str]:
-    """The tokens that a prompt and its reply may take, and what sets that limit."""
-    limits = [(context_length(policy.config(), policy.tokenizer()), f"{policy.name} reads")]
-    if args.use_vllm and args.vllm_mode == "colocate" and args.vllm_max_model_length:
-        limits.append((args.vllm_max_model_length, "grpo.trainer.vllm_max_model_length is"))
-    elif args.use_vllm:
-        with suppress(httpx.HTTPError, *MALFORMED):  # It may be started after SFT.
-            url = f"{settings.rollout_url}/models"
-            card = httpx.get(url, timeout=5, trust_env=not is_local(url)).json()["data"][0]
-            limits.append((int(card["max_model_len"]), "the rollout server reads"))
-    return min(limits, key=lambda limit: limit[0])

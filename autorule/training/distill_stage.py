@@ -7,7 +7,6 @@ from autorule.core.config import Config
 from autorule.core.conversation import Response
 from autorule.core.errors import UsageError
 from autorule.core.files import digest, read_jsonl, write_jsonl
-from autorule.core.hardware import Launcher
 from autorule.core.logs import logger
 from autorule.core.models import Pretrained, release_memory
 from autorule.core.run import Fingerprint, Run
@@ -16,12 +15,13 @@ from autorule.judge import distillation, judge_identity, judge_settings
 from autorule.judge.labels import Labels
 from autorule.rules import named_rules
 from autorule.training.loop import Plan, Stats
+from autorule.training.memory import Target
 from autorule.training.sampling import rollout_sampling, sample_policy
 
 
 class Distillation:
     def __init__(
-        self, config: Config, splits: Splits, run: Run, planned: Launcher | None = None
+        self, config: Config, splits: Splits, run: Run, planned: Target | None = None
     ) -> None:
         self._config, self._splits, self._run = config, splits, run
         self._folder = run.stage("distill")

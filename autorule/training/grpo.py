@@ -11,13 +11,14 @@ import numpy as np
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
+from autorule.core import hardware
 from autorule.core.chat import ChatEncoder
 from autorule.core.config import Config, JudgeConfig
 from autorule.core.conversation import Response
 from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.files import write_json
 from autorule.core.hardware import Launcher
-from autorule.core.logs import is_main_process, logger
+from autorule.core.logs import is_main_process, logger, warn_once
 from autorule.core.models import Pretrained, Shape, feed_head_contiguously, loading_on_every_rank
 from autorule.core.run import FORMAT, Fingerprint, Run
 from autorule.data import Splits
@@ -26,13 +27,14 @@ from autorule.judge import judge_identity, judge_settings, load_judge
 from autorule.judge.loading import expected_tokens, local_source, student_of
 from autorule.llm import dry_run
 from autorule.llm.budget import BudgetError
+from autorule.llm.decoding import FastGenerate, compile_settings
 from autorule.reward import RuleReward, reward_fingerprint, reward_model_source
 from autorule.reward.probe import probe
 from autorule.rules import RuleSet
 from autorule.rules.checklists import as_rows
-from autorule.training import arguments
+from autorule.training import arguments, rollouts
 from autorule.training.loop import Checkpoints, Plan, Stats, fit
-from autorule.training.memory import BesideThePolicy, MemoryEstimate
+from autorule.training.memory import BesideThePolicy, MemoryEstimate, Target
 from autorule.training.monitor import Sampler, Watcher, sampling_settings
 from autorule.training.reward import CHECKLISTS, SAMPLES, Recheck, TrainingReward
 from autorule.training.sft import install_template
@@ -40,7 +42,7 @@ from autorule.training.sft import install_template
 
 class Grpo:
     def __init__(
-        self, config: Config, splits: Splits, run: Run, planned: Launcher | None = None
+        self, config: Config, splits: Splits, run: Run, planned: Target | None = None
     ) -> None:
         self._config, self._splits, self._run = config, splits, run
         self._folder, settings = run.stage("grpo"), config.grpo
@@ -48,8 +50,9 @@ class Grpo:
         if settings.monitor.every and not splits.select:
             raise UsageError("grpo.monitor needs select prompts. Raise data.select_share.")
         self._planned = planned
+        self._vllm_share: float | None = None
         self._arguments = self._new_arguments()
-        arguments.check_rollouts(self._arguments, self._policy(), self._processes)
+        rollouts.check_rollouts(self._arguments, self._policy(), self._processes)
 
     def fingerprint(self) -> Fingerprint:
         config = self._config
@@ -70,20 +73,16 @@ class Grpo:
         return reward_fingerprint(config).extended(settings, inputs, models)
 
     def plan(self) -> Plan:
-        config, args, tokenizer = self._config, self._arguments, self._policy().tokenizer()
+        config, tokenizer = self._config, self._policy().tokenizer()
         if config.sft.enabled:
             install_template(tokenizer, config.sft.chat_template)
         prompts, encoder = self._training_prompts(tokenizer), ChatEncoder(tokenizer)
+        self._choose_rollouts(prompts, tokenizer)
+        args = self._arguments
         rollout = args.generation_batch_size
-        steps_a_rollout = args.steps_per_generation * args.num_iterations
-        steps_a_rollout /= args.gradient_accumulation_steps
-        an_epoch = len(prompts) // (rollout // args.num_generations) * steps_a_rollout
-        steps = arguments.total_steps(args, an_epoch)
-        replies = math.ceil(steps / steps_a_rollout) * rollout
+        steps, replies = self._steps_and_replies(len(prompts))
         prompt = np.mean([len(encoder.encode(each, for_reply=True)) for each in prompts[:1000]])
-        rules = RuleSet.load(str(config.rules))
-        typical = sorted(map(self._splits.checklist, prompts), key=len)[len(prompts) // 2]
-        rules = rules.model_copy(update={"rules": rules.rules + typical})
+        rules = self._typical_rules(prompts)
         tokens = expected_tokens(
             config.judge, config.hardware, rules, encoder, int(prompt), args.max_completion_length
         )
@@ -95,14 +94,7 @@ class Grpo:
         stats = Stats(
             steps, len(prompts), dropped=dropped, responses=replies, judge_tokens=judged * tokens
         )
-        lora = arguments.lora_config(config.grpo, "CAUSAL_LM", self._policy().config())
-        load = MemoryEstimate(
-            Shape.of(self._policy(), lora=lora),
-            config.grpo,
-            self._longest_rollout(prompts, tokenizer),
-            arguments.saves_on_disk(args, steps),
-            rollout=self._beside_the_policy(rules),
-        )
+        load = self._load(prompts, tokenizer)
         longest = Response(prompts[len(prompts) // 2], "word" * (args.max_completion_length or 1))
         return Plan(stats, load, self._calls(longest, rules, judged))
 
@@ -111,8 +103,8 @@ class Grpo:
         tokenizer = policy.tokenizer()
         tokenizer.padding_side = "left"
         prompts = self._training_prompts(tokenizer)
-        if self._arguments.use_vllm:
-            self._longest_rollout(prompts, tokenizer)
+        self._choose_rollouts(prompts, tokenizer)
+        longest = self._longest_rollout(prompts, tokenizer)
         self._arguments = self._new_arguments()
         checkpoints = Checkpoints(self._folder)
         reward = TrainingReward(config, self._splits, self._run, checkpoints)
@@ -142,7 +134,8 @@ class Grpo:
                 ],
             )
         feed_head_contiguously(trainer.model)
-        fit(trainer, self._folder, "reward/rule_mean", policy.causal_model, checkpoints)
+        self._speed_up_sampling(trainer, len(prompts), longest)
+        fit(trainer, self._folder, "reward/rule_mean", policy, policy.causal_model, checkpoints)
 
         counts = checkpoints.counts
         if counts["unscored"] or counts["imputed"]:
@@ -153,6 +146,58 @@ class Grpo:
         self._record_ending(trainer.state, checkpoints.stopped_by)
         dropped = len(self._splits.train.prompts) - len(prompts)
         return Stats(prompts=len(prompts), dropped=dropped, **counts)
+
+    def _steps_and_replies(self, prompts: int) -> tuple[int, int]:
+        args = self._arguments
+        rollout = args.generation_batch_size
+        steps_a_rollout = args.steps_per_generation * args.num_iterations
+        steps_a_rollout /= args.gradient_accumulation_steps
+        an_epoch = prompts // (rollout // args.num_generations) * steps_a_rollout
+        steps = arguments.total_steps(args, an_epoch)
+        return steps, math.ceil(steps / steps_a_rollout) * rollout
+
+    def _typical_rules(self, prompts: Sequence[Prompt]) -> RuleSet:
+        rules = RuleSet.load(str(self._config.rules))
+        typical = sorted(map(self._splits.checklist, prompts), key=len)[len(prompts) // 2]
+        return rules.model_copy(update={"rules": rules.rules + typical})
+
+    def _load(self, prompts: Sequence[Prompt], tokenizer: Any) -> MemoryEstimate:
+        settings, policy = self._config.grpo, self._policy()
+        return MemoryEstimate(
+            Shape.of(policy, lora=arguments.lora_config(settings, "CAUSAL_LM", policy.config())),
+            settings,
+            self._longest_rollout(prompts, tokenizer),
+            arguments.saves_on_disk(self._arguments, self._steps_and_replies(len(prompts))[0]),
+            rollout=self._beside_the_policy(self._typical_rules(prompts)),
+        )
+
+    def _choose_rollouts(self, prompts: Sequence[Prompt], tokenizer: Any) -> None:
+        settings = self._config.grpo
+        if self._vllm_share or not rollouts.may_colocate(settings, self._target):
+            return
+        load = self._load(prompts, tokenizer)
+        if load.tokens <= rollouts.rollout_length(settings, self._policy()):
+            self._vllm_share = rollouts.vllm_share(load, self._target)
+        self._arguments = self._new_arguments()
+        share = self._arguments.vllm_gpu_memory_utilization
+        logger.info(
+            f"Rollouts: vLLM, with {share:.0%} of each GPU."
+            if self._vllm_share
+            else "Rollouts: transformers, since vLLM would not fit beside training."
+        )
+
+    def _speed_up_sampling(self, trainer: Any, prompts: int, longest: int) -> None:
+        args, launcher = self._arguments, self._target.launcher
+        if args.use_vllm or launcher.is_fsdp or launcher.zero_stage is not None:
+            return
+        count = self._steps_and_replies(prompts)[1] // args.generation_batch_size
+        steps = 0 if args.cache_implementation else count * (args.max_completion_length or 0)
+        padded = longest + (
+            args.pad_to_multiple_of if isinstance(args.pad_to_multiple_of, int) else 0
+        )
+        trainer.model.generate = FastGenerate(
+            trainer.model, compile_settings(trainer.model, steps, padded)
+        )
 
     def _probe(self, reward: RuleReward) -> None:
         """What it finds is for the user and the report. Only a spending cap stops training."""
@@ -187,8 +232,15 @@ class Grpo:
         return estimate.steps[0].times(count) if estimate.steps else None
 
     @property
+    def _target(self) -> Target:
+        config = self._config
+        return self._planned or Target(
+            Launcher.current(), *hardware.planned(config.device, config.dtype, None)
+        )
+
+    @property
     def _processes(self) -> int:
-        return (self._planned or Launcher.current()).processes
+        return self._target.launcher.processes
 
     @property
     def _has_reference(self) -> bool:
@@ -198,20 +250,20 @@ class Grpo:
     def _new_arguments(self) -> Any:
         config, policy = self._config, self._policy()
         return arguments.trainer_arguments(
-            GRPOConfig, config, self._folder, self._planned,
+            GRPOConfig, config, self._folder, self._planned and self._planned.launcher,
             # TRL loads the policy by name, and its reference model the same way.
             model_init_kwargs={
                 "dtype": arguments.weights_dtype(config.grpo, config.hardware),
                 "device_map": None,
                 "revision": policy.revision,
             },
-            **arguments.rollout_settings(config.grpo, policy),
-            **sampling_settings(config.grpo.monitor),
+            **rollouts.rollout_settings(config.grpo, policy, self._vllm_share),
+            **sampling_settings(config.grpo, self._processes),
         )  # fmt: skip
 
     def _longest_rollout(self, prompts: Sequence[Prompt], tokenizer: Any) -> int:
         args, encoder = self._arguments, ChatEncoder(tokenizer)
-        room, limit = arguments.rollout_room(args, self._config.grpo, self._policy())
+        room, limit = rollouts.rollout_room(args, self._config.grpo, self._policy())
         prompt = max(len(encoder.encode(each, for_reply=True)) for each in prompts)
         tokens = prompt + (args.max_completion_length or max(1, room - prompt))
         if tokens > room:
@@ -221,7 +273,7 @@ class Grpo:
             )
             if args.use_vllm:
                 raise UsageError(problem)
-            logger.warning(problem)
+            warn_once(problem)
         return tokens
 
     def _beside_the_policy(self, rules: RuleSet) -> BesideThePolicy:
@@ -234,6 +286,7 @@ class Grpo:
         return BesideThePolicy(
             has_reference=self._has_reference,
             sampled_rows=0 if args.use_vllm else args.generation_batch_size // self._processes,
+            monitored_rows=args.per_device_eval_batch_size * bool(config.grpo.monitor.every),
             vllm_share=args.vllm_gpu_memory_utilization * is_colocated,
             vllm_split=args.vllm_tensor_parallel_size,
             vllm_sleeps=args.vllm_enable_sleep_mode,

@@ -4,6 +4,7 @@ and save a model that stands alone.
 
 import copy
 import math
+import re
 import shutil
 import signal
 import threading
@@ -25,7 +26,13 @@ from autorule.core.errors import AutoRuleError
 from autorule.core.files import append_jsonl, read_versioned, recover_jsonl, write_json, write_jsonl
 from autorule.core.hardware import reusing_memory
 from autorule.core.logs import logger, progress_bar
-from autorule.core.models import gibibytes, merge_adapter, outside_sharding
+from autorule.core.models import (
+    Pretrained,
+    gibibytes,
+    is_multimodal,
+    merge_adapter,
+    outside_sharding,
+)
 from autorule.core.run import FORMAT, WHOLE_CHECKPOINT, StageFolder
 from autorule.llm.dry_run import Step
 from autorule.training.memory import MemoryEstimate
@@ -199,12 +206,15 @@ def fit(
     trainer: Any,
     folder: StageFolder,
     headline: str,
+    source: Pretrained,
     load_base: Callable[[str], Any],
     checkpoints: Checkpoints | None = None,
 ) -> None:
-    """Train, then write `model/`. `load_base` gives the untrained model in a given dtype."""
+    """Train, then write `model/`. `load_base` gives `source` as it starts, in a given dtype."""
     checkpoints = checkpoints or Checkpoints(folder)
     trainer.add_callback(checkpoints)
+    if has_towers := is_multimodal(source.config()):
+        _freeze_towers(trainer.model)
     # Loggers go last, so that they get what our callbacks add to the log.
     for reporter in get_reporting_integration_callbacks(trainer.args.report_to):
         trainer.add_callback(callback := trainer.pop_callback(reporter))
@@ -244,8 +254,17 @@ def fit(
             with outside_sharding():
                 _merge(load_base("float32"), trained, folder.adapter, folder.model)
             trainer.processing_class.save_pretrained(folder.model)
+        if has_towers:
+            source.copy_processor(folder.model)
     trainer.accelerator.wait_for_everyone()
     trainer.accelerator.free_memory()
+
+
+def _freeze_towers(model: Any) -> None:
+    """Text never reaches them, and DDP would wait for their gradients."""
+    for name, weight in model.named_parameters():
+        if re.search(r"vision|visual|audio|multi_modal_projector", name):
+            weight.requires_grad_(False)
 
 
 def _name_the_layers(fsdp_plugin: Any, model: Any) -> None:

@@ -34,6 +34,7 @@ class BesideThePolicy:
 
     has_reference: bool
     sampled_rows: int  # At once, by the policy itself on each process. 0 with vLLM.
+    monitored_rows: int  # At once. The trainer also takes their loss.
     vllm_share: float  # Of each GPU.
     vllm_split: int
     vllm_sleeps: bool
@@ -71,6 +72,7 @@ def peak(load: MemoryEstimate, target: Target) -> Parts:
         if not rollout.vllm_sleeps:
             held, vllm = held + vllm, Counter()
         moments += [sizes.sampling(rollout) + vllm, sizes.scoring(rollout)]
+        moments += [sizes.monitoring(rollout)]
         moments += [sizes.reference_pass()] * rollout.has_reference
     parts = held + max(moments, key=Counter.total)
     if target.hardware.device == "cuda":
@@ -159,6 +161,10 @@ class _Sizes:
                 "Activations": cache + self._forward(shape, tokens),
             }
         )
+
+    def monitoring(self, rollout: BesideThePolicy) -> Parts:
+        tokens = rollout.monitored_rows * self._load.tokens
+        return _parts({"Activations": self._forward(self._shape, tokens)})
 
     def scorers(self, rollout: BesideThePolicy) -> Parts:
         model = None if rollout.offloads_reward_model else rollout.reward_model

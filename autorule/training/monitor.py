@@ -14,7 +14,7 @@ import numpy as np
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
-from autorule.core.config import SATURATED, MonitorConfig, RewardConfig
+from autorule.core.config import SATURATED, GrpoConfig, MonitorConfig, RewardConfig
 from autorule.core.conversation import Response
 from autorule.core.errors import AutoRuleError
 from autorule.core.files import append_jsonl, digest, recover_jsonl, write_jsonl
@@ -246,11 +246,14 @@ class Watcher(TrainerCallback):
                 append_jsonl(self._file, row)
 
 
-def sampling_settings(monitor: MonitorConfig) -> dict[str, Any]:
+def sampling_settings(grpo: GrpoConfig, processes: int) -> dict[str, Any]:
     """The trainer's own evaluation does the sampling, so it works however the policy is sharded."""
-    if not monitor.every:
+    if not (monitor := grpo.monitor).every:
         return {}
     settings = {"eval_strategy": "steps", "eval_steps": monitor.every, "num_generations_eval": 1}
+    if grpo.batch_size:  # As many at once as in a rollout.
+        rows = min(grpo.batch_size, monitor.prompts)
+        settings["per_device_eval_batch_size"] = max(1, rows // processes)
     if not monitor.keep_best:
         return settings
     best = {"metric_for_best_model": SCORE, "greater_is_better": True, "save_total_limit": 3}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from datasets import Dataset
-from transformers import set_seed
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, set_seed
 from trl import RewardConfig, RewardTrainer
 
 from autorule.core import stats
@@ -16,7 +16,6 @@ from autorule.core.config import Config
 from autorule.core.conversation import Response, as_scored
 from autorule.core.errors import AutoRuleError, UsageError
 from autorule.core.files import write_json
-from autorule.core.hardware import Launcher
 from autorule.core.logs import is_main_process, logger
 from autorule.core.models import Pretrained, Shape, release_memory
 from autorule.core.run import FORMAT, Fingerprint, Run
@@ -25,11 +24,11 @@ from autorule.data import Splits
 from autorule.data.pairs import group_numbers
 from autorule.judge.cache import VerdictCache
 from autorule.reward.forgery import Forger
-from autorule.reward.model import RewardEncoder, collate, require_reward_model
+from autorule.reward.model import RewardEncoder, collate, require_reward_model, takes_system_prompt
 from autorule.reward.reward import Calibration, load_scorer, reward_model_settings, score_pairs
 from autorule.training import arguments
 from autorule.training.loop import Plan, Stats, fit
-from autorule.training.memory import MemoryEstimate
+from autorule.training.memory import MemoryEstimate, Target
 from autorule.training.sampling import sample_policy
 
 _SIDES = ("chosen", "rejected")
@@ -40,7 +39,7 @@ _SAMPLES_TO_STANDARDISE = 64
 
 class RewardModelling:
     def __init__(
-        self, config: Config, splits: Splits, run: Run, planned: Launcher | None = None
+        self, config: Config, splits: Splits, run: Run, planned: Target | None = None
     ) -> None:
         self._config, self._splits, self._run = config, splits, run
         self._folder = run.stage("rm")
@@ -54,9 +53,15 @@ class RewardModelling:
                 f"{splits.name} has prompts only, and training a reward model needs pairs. "
                 "Name a ready one with --reward-model, or use --set rm.enabled=false."
             )
-        self._base().config()
+        if type(self._base().config()) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            raise UsageError(
+                f"transformers has no scoring head for {self._base().name}, so no reward model can "
+                "be trained from it. Name another with --set rm.base=MODEL, or a ready one with "
+                "--reward-model."
+            )
         self._arguments = partial(
-            arguments.trainer_arguments, RewardConfig, config, self._folder, planned,
+            arguments.trainer_arguments, RewardConfig, config, self._folder,
+            planned and planned.launcher,
             max_length=None,
             remove_unused_columns=False,
         )  # fmt: skip
@@ -119,9 +124,8 @@ class RewardModelling:
                 yield chosen, chosen.saying(other.text)
         forger = Forger([chosen for chosen, _ in pairs[:_KNOWN_TO_THE_FORGER]])
         for chosen, _ in pairs if config.rm.forged_share else ():
-            is_drawn = draws.random() < config.rm.forged_share
-            if is_drawn and (forged := forger.forge(forger.any_recipe(draws), chosen, draws)):
-                yield chosen, forged
+            if draws.random() < config.rm.forged_share:
+                yield from ((chosen, forged) for forged in forger.lessons(chosen, draws))
 
     def _rows(self, tokenizer: Any) -> tuple[list[dict[str, Any]], Stats]:
         limit = self._config.reward_model.max_tokens
@@ -145,7 +149,9 @@ class RewardModelling:
 
         def load_base(dtype: str) -> Any:
             set_seed(config.seed)
-            return base.classifier(dtype, num_labels=1, ignore_mismatched_sizes=True)
+            model = base.classifier(dtype, num_labels=1, ignore_mismatched_sizes=True)
+            model.config.takes_system_prompt = takes_system_prompt(tokenizer, model.config)
+            return model
 
         args = self._arguments()
         model = load_base(arguments.weights_dtype(config.rm, config.hardware))
@@ -157,7 +163,7 @@ class RewardModelling:
             data_collator=partial(_collate_pairs, tokenizer),
             peft_config=arguments.lora_config(config.rm, "SEQ_CLS", model.config),
         )
-        fit(trainer, self._folder, "accuracy", load_base)
+        fit(trainer, self._folder, "accuracy", base, load_base)
         return counts
 
     def _policys_replies(self) -> list[Response]:

@@ -8,11 +8,10 @@ from transformers import set_seed
 from trl import SFTConfig, SFTTrainer
 
 from autorule.core import resources
-from autorule.core.chat import ChatEncoder
+from autorule.core.chat import ChatEncoder, thinking_switch
 from autorule.core.config import Config
 from autorule.core.errors import UsageError
 from autorule.core.files import digest, read_text
-from autorule.core.hardware import Launcher
 from autorule.core.logs import logger
 from autorule.core.models import Pretrained, Shape, context_length
 from autorule.core.run import Fingerprint, Run
@@ -20,14 +19,14 @@ from autorule.data import Splits
 from autorule.llm.tree_attention import shared_prefix_length
 from autorule.training import arguments
 from autorule.training.loop import Plan, Stats, fit
-from autorule.training.memory import MemoryEstimate
+from autorule.training.memory import MemoryEstimate, Target
 
 _START_OF_TURN, _END_OF_TURN, _PAD = "<|im_start|>", "<|im_end|>", "<|pad|>"
 
 
 class Sft:
     def __init__(
-        self, config: Config, splits: Splits, run: Run, planned: Launcher | None = None
+        self, config: Config, splits: Splits, run: Run, planned: Target | None = None
     ) -> None:
         if not splits.has_pairs:
             raise UsageError(
@@ -38,7 +37,8 @@ class Sft:
         self._source = Pretrained.named(config.policy, "policy")
         self._identity = self._source.identity
         self._arguments = partial(
-            arguments.trainer_arguments, SFTConfig, config, run.stage("sft"), planned,
+            arguments.trainer_arguments, SFTConfig, config, run.stage("sft"),
+            planned and planned.launcher,
             completion_only_loss=True,
             max_length=config.sft.max_tokens,
         )  # fmt: skip
@@ -94,7 +94,7 @@ class Sft:
                 config.sft, "CAUSAL_LM", model.config, **also_trained
             ),
         )
-        fit(trainer, self._run.stage("sft"), "loss", load_base)
+        fit(trainer, self._run.stage("sft"), "loss", self._source, load_base)
         return counts
 
     def _rows(self, tokenizer: Any) -> tuple[list[dict[str, list[int]]], Stats]:
@@ -109,6 +109,13 @@ class Sft:
             # Some templates end a prompt differently once a reply follows it.
             prompt = encoder.encode(chosen[:-1], for_reply=True)
             start = shared_prefix_length([[*prompt, -1], tokens])
+            # Qwen3's writes an empty thought before a plain reply, as it does when told not to
+            # think. That belongs to the prompt: learnt, it would end the model's thinking.
+            unthinking = encoder.tokens(
+                encoder.render(chosen[:-1], for_reply=True, **thinking_switch(False))
+            )
+            if tokens[: len(unthinking)] == unthinking:
+                start = max(start, min(len(unthinking), len(tokens) - 1))
             if start >= limit:
                 dropped += 1
                 continue

@@ -119,6 +119,16 @@ def test_colocated_rollouts(job, cross_encoder):
     assert same_weights("broken/grpo/model", "whole/grpo/model")
 
 
+def test_auto_takes_vllm_where_it_fits(job, cross_encoder):
+    policy = tiny.save(Path("policy").absolute(), tiny.chat_tokenizer(), "llama", hidden_size=128)
+    flags = sets(grpo={"max_prompt_tokens": 120, "lora": {"rank": 2}}, policy__model=policy)
+    variables = ON_CPU_VLLM | {"STAND_INS": "colocate_on_cpu with_gpu_memory"}
+    log = job(accelerate("ddp.yaml"), "whole", *flags, **variables)
+    assert "Rollouts: vLLM, with" in log
+    assert "vLLM reads 128 tokens" in log
+    assert_trained("whole", policy, cross_encoder)
+
+
 def test_two_nodes_in_bf16_save_before_slurms_time_limit(
     job, tiny_config, rules_file, chat_model, cross_encoder
 ):

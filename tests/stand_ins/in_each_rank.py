@@ -54,6 +54,13 @@ def colocate_on_cpu():
     utils.dispatch_cpu_unquantized_gemm = plain
 
 
+def with_gpu_memory():
+    """`rollouts: auto` asks how much there is."""
+    from autorule.core import hardware
+
+    hardware.planned = lambda device, dtype, _: (hardware.detect(device, dtype), 80 * 2**30)
+
+
 def record_peaks():
     """For each stage, the most resident memory between its first step and its second."""
 

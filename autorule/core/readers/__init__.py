@@ -25,6 +25,7 @@ Source = Path | Iterable[Any]  # A file, or rows in memory.
 STDIN = "-"
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet", ".gz")
 
+_CHARACTERS_A_STRAY_NUL = 100  # With more, it is no text, or in a wide encoding.
 _GZIP, _PARQUET, _ZIP, _OLD_EXCEL = b"\x1f\x8b", b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 
@@ -97,7 +98,7 @@ def _read(file: IO[bytes], name: str, rank_header: HeaderTest, encoding: str | N
     text = as_text(file, name, encoding)
     opening = text.read(4096).lstrip()
     text.seek(0)
-    if "\0" in opening:
+    if opening.count("\0") > max(1, len(opening) // _CHARACTERS_A_STRAY_NUL):
         raise UsageError(
             f"Cannot read {name}. Check --encoding, or save it as one of: {', '.join(SUFFIXES)}."
         )

@@ -9,12 +9,14 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from decimal import ROUND_HALF_UP, Decimal
+from functools import lru_cache
 from typing import Any, Self
 
 from autorule.core.errors import UsageError
 from autorule.core.messages import CONTENT_KEYS, KNOWN_KEYS, ROLES
 
 MAX_ROW_CHARACTERS = 16_000_000
+MAX_DEPTH = 100
 
 # Each row comes after a description of where it stands, for errors. In place of a broken row
 # stands its `UsageError`, so that the reader can go on if it is asked to.
@@ -41,7 +43,18 @@ _SYSTEM_DATE = "mm-dd-yy"  # Each computer shows it in its own way, so ISO's is 
 
 
 def numbered(rows: Iterable[Any], source: str) -> Rows:
-    return ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
+    for number, row in enumerate(rows, 1):
+        yield (where := f"{source}, row {number}"), within_depth(row, where)
+
+
+def within_depth(row: Any, where: str) -> Any:
+    """The row, or an error in its place: whatever walks it later would overflow the stack."""
+    level = [row]
+    for _ in range(MAX_DEPTH):
+        inner = (e.values() if type(e) is dict else e for e in level if type(e) in (dict, list))
+        if not (level := [each for cells in inner for each in cells if type(each) is not str]):
+            return row
+    return UsageError(f"{where} is nested over {MAX_DEPTH} deep. Flatten or remove that column.")
 
 
 def too_long(where: str) -> UsageError:
@@ -128,10 +141,15 @@ def _readings(value: Any) -> dict[str, float]:
     return {"plain": plain, "grouped": whole} if whole else {"plain": plain}
 
 
+@lru_cache(maxsize=4096)  # Every row has the same names.
+def _plain(name: str) -> str:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z]|[AB]$)", "_", name)
+    return re.sub(r"[\W_]+", "_", spaced.lower()).strip("_")
+
+
 def plain(name: Any) -> str:
     """A column name or a label without its case, spacing and punctuation."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z]|[AB]$)", "_", str(name))
-    return re.sub(r"[\W_]+", "_", spaced.lower()).strip("_")
+    return _plain(str(name))
 
 
 def is_nan(value: Any) -> bool:
@@ -211,7 +229,8 @@ def literal(cell: str) -> Any:
     # NumPy prints an array of messages without commas.
     for parse in (json.loads, lambda text: ast.literal_eval(text.replace("}\n {", "}, {"))):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return value if isinstance(value := parse(cell.strip()), list | dict) else None
+            value = within_depth(parse(cell.strip()), "")
+            return value if isinstance(value, list | dict) else None
     return None
 
 

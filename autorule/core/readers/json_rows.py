@@ -6,7 +6,14 @@ from typing import IO, Any
 
 from autorule.core.errors import UsageError
 from autorule.core.files import STRICT_JSON, is_damaged, json_problem, parse_json
-from autorule.core.readers.cells import MAX_ROW_CHARACTERS, Rows, damaged, numbered, too_long
+from autorule.core.readers.cells import (
+    MAX_ROW_CHARACTERS,
+    Rows,
+    damaged,
+    numbered,
+    too_long,
+    within_depth,
+)
 
 _WRAPPERS = ("data", "rows", "pairs", "examples", "records", "items", "train")
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
@@ -18,7 +25,7 @@ def read(text: IO[str], name: str, opening: str) -> Rows:
     rows = _stream(text, name, opening.startswith("[")) if spans_lines else _lines(text, name)
     for where, row in rows:
         wrapped = _wrapped_rows(row)
-        yield from numbered(wrapped, name) if wrapped else [(where, row)]
+        yield from numbered(wrapped, name) if wrapped else [(where, within_depth(row, where))]
 
 
 def _wrapped_rows(row: Any) -> list[Any] | None:

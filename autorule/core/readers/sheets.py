@@ -97,12 +97,18 @@ def _split(
             if separator == "\t":  # Most programs write TSV with no quoting at all.
                 for number, line in enumerate(record, first):
                     where, cells = f"{name}, line {number}", line.removesuffix("\n").split("\t")
-                    yield where, damaged(where) if is_damaged(line) else cells
+                    yield where, _checked(cells, where)
                 continue
             fix = "Close its quotes, and double those inside a cell."
             yield where, UsageError(f"{where} is not a valid row ({error}). {fix}")
         else:
-            yield where, damaged(where) if any(map(is_damaged, cells)) else cells
+            yield where, _checked(cells, where)
+
+
+def _checked(cells: list[str], where: str) -> list[str] | UsageError:
+    if any("\0" in cell for cell in cells):
+        return UsageError(f"{where} holds a NUL character, which is no text. Delete it there.")
+    return damaged(where) if any(map(is_damaged, cells)) else cells
 
 
 def _cells(views: tuple[Any, ...], name: str) -> Iterator[_Line]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from autorule.core.config import JudgeConfig
 from autorule.core.conversation import Response
@@ -17,6 +18,7 @@ from autorule.rules import Rule
 
 # Attention's cost grows with the square of a pass, so long rule lists take several.
 _BRANCH_TOKENS = 1024
+_COPIES = 32  # Of a conversation's cache, at once.
 # A CPU gains nothing from larger batches, and pays for their padding.
 _BATCH_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 16384}
 
@@ -34,7 +36,7 @@ class CausalJudge:
         if supports_tree_attention(self._model):
             cells = [row for _, row in sorted(self._packed(questions))]
         else:
-            cells = [self._read(self._branch_by_branch(each)) for each in questions]
+            cells = [self._from_copies(each) for each in questions]
         return Verdicts(rules, cells, [each.shortened for each in questions])
 
     def reads_whole(self, response: Response, rules: Sequence[Rule]) -> bool:
@@ -59,21 +61,33 @@ class CausalJudge:
                 yield from rows.items()
 
     @torch.inference_mode()
-    def _branch_by_branch(self, questions: TokenizedQuestions) -> torch.Tensor:
-        """For architectures that a tree mask would mislead: each rule gets a copy of the cache."""
-        name = cache_argument(self._model)
+    def _from_copies(self, questions: TokenizedQuestions) -> list[Cell]:
+        """For architectures that a tree mask would mislead: a batch of rules copies the cache."""
+        model, name = self._model, cache_argument(self._model)
 
-        def forward(tokens: list[int], cache: Any = None) -> Any:
-            inputs = torch.tensor([tokens], device=self._model.device)
-            return self._model(inputs, use_cache=True, logits_to_keep=1, **{name: cache})
+        def forward(rows: Any, cache: Any, kept: Any = 1) -> Any:
+            inputs = torch.as_tensor(rows, device=model.device)
+            return model(inputs, use_cache=True, logits_to_keep=kept, **{name: cache})
 
-        # Recurrent layers may resume from their state for one token only, so those start over.
-        if getattr(self._model, "_is_stateful", False):
-            outputs = (forward(questions.prefix + branch) for branch in questions.branches)
-        else:
-            shared = getattr(forward(questions.prefix), name)
-            outputs = (forward(branch, copy.deepcopy(shared)) for branch in questions.branches)
-        return torch.stack([output.logits[0, -1].float() for output in outputs])
+        shared, cells = getattr(forward([questions.prefix], None), name), []
+        for start in range(0, len(questions.branches), _COPIES):
+            branches = questions.branches[start : start + _COPIES]
+            ends = torch.tensor([len(each) - 1 for each in branches], device=model.device)
+            # Padding comes after a branch's last token, which cannot see it.
+            rows = pad_sequence(list(map(torch.tensor, branches)), batch_first=True)
+            (cache := copy.deepcopy(shared)).reorder_cache(torch.zeros_like(ends))
+            # Recurrent layers may resume from their state for one token only.
+            if getattr(model, "_is_stateful", False):
+                logits = None
+                for at in range(rows.shape[1]):
+                    step = forward(rows[:, at : at + 1], cache).logits[:, -1]
+                    logits = step if logits is None else step.where((ends == at)[:, None], logits)
+            else:
+                kept, columns = ends.unique(return_inverse=True)
+                logits = forward(rows, cache, kept).logits[range(len(branches)), columns]
+            assert logits is not None
+            cells += self._read(logits.float())
+        return cells
 
     def _read(self, logits: torch.Tensor) -> list[Cell]:
         labels = self._tokenize.labels

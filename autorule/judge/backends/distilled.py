@@ -6,6 +6,7 @@ label's logits over the reply's tokens.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -30,13 +31,13 @@ _CHARACTERS_A_TOKEN = 16  # More than any text averages. The rest is not even to
 class Reading:
     """The part of one conversation that the encoder gets."""
 
-    inputs: dict[str, list[int]]
+    ids: list[int]
     reply_start: int
     is_prompt_cut: bool
     is_reply_cut: bool
 
     def __len__(self) -> int:
-        return len(self.inputs["input_ids"])
+        return len(self.ids)
 
 
 class Reader:
@@ -44,38 +45,65 @@ class Reader:
 
     def __init__(self, tokenizer: Any, student: Student) -> None:
         self._encoder, self._student = ChatEncoder(tokenizer), student
+        # One pair shows the marks around any, so texts can be tokenised apart, each only once.
+        pair = tokenizer("a", "b")
+        parts, ids = pair.sequence_ids(), pair["input_ids"]
+        asked, said = ([at for at, part in enumerate(parts) if part == n] for n in (0, 1))
+        self._marks = ids[: asked[0]], ids[asked[-1] + 1 : said[0]], ids[said[-1] + 1 :]
+        self._types = pair.get("token_type_ids")
+        # How many of the marks before the reply have its type.
+        self._early = said[0] - self._types.index(self._types[said[0]]) if self._types else 0
 
-    def read(self, response: Response) -> Reading:
+    def read(self, responses: Sequence[Response]) -> list[Reading]:
         prompt_tokens, reply_tokens = self._student.prompt_tokens, self._student.reply_tokens
-        prompt = "\n".join(message["content"] for message in response.context)
-        tail, reply = _last(prompt, prompt_tokens * _CHARACTERS_A_TOKEN), response.text
-        if len(reply) > (limit := reply_tokens * _CHARACTERS_A_TOKEN):
-            reply = CUT_MARK.join(cut_middle(reply, limit))
-        defuse = self._encoder.defuse
-        whole = self._encoder.tokenizer(defuse(tail), defuse(reply) or " ", verbose=False)
+        prompts = ["\n".join(message["content"] for message in r.context) for r in responses]
+        tails = [_last(each, prompt_tokens * _CHARACTERS_A_TOKEN) for each in prompts]
+        replies = [_ends(each.text, reply_tokens * _CHARACTERS_A_TOKEN) for each in responses]
+        tokens = self._tokens([*dict.fromkeys(tails + replies)])
+        opening, between, closing = self._marks
+        readings = []
+        for response, prompt, tail, reply in zip(responses, prompts, tails, replies, strict=True):
+            asked, said = tokens[tail] if tail else [], tokens[reply]
+            before = opening + _last(asked, prompt_tokens) + between
+            start, end = cut_middle(said, reply_tokens)
+            readings.append(
+                Reading(
+                    ids := before + start + end + closing,
+                    reply_start=len(before) if said else len(ids) - 1,
+                    is_prompt_cut=tail != prompt or len(asked) > prompt_tokens,
+                    is_reply_cut=reply != response.text or len(said) > reply_tokens,
+                )
+            )
+        return readings
 
-        parts = whole.sequence_ids()
-        marks, asked, said = (
-            [at for at, part in enumerate(parts) if part == wanted] for wanted in (None, 0, 1)
-        )
-        start, end = cut_middle(said, reply_tokens)
-        kept = sorted(marks + _last(asked, prompt_tokens) + start + end)
-        return Reading(
-            {name: [values[at] for at in kept] for name, values in whole.items()},
-            reply_start=kept.index(said[0]) if said else len(kept) - 1,
-            is_prompt_cut=tail != prompt or len(asked) > prompt_tokens,
-            is_reply_cut=reply != response.text or len(said) > reply_tokens,
-        )
+    def _tokens(self, texts: list[str]) -> dict[str, list[int]]:
+        """Without offsets or masks, which take as long as the tokens do."""
+        backend = self._encoder.tokenizer.backend_tokenizer
+        safe = [self._encoder.defuse(text) or " " for text in texts]
+        found = backend.encode_batch_fast(safe, add_special_tokens=False)
+        return {text: each.ids for text, each in zip(texts, found, strict=True)}
 
     def pooled(self, model: Any, readings: Sequence[Reading]) -> torch.Tensor:
         """The mean of the model's outputs over each reply."""
-        batch = self._encoder.tokenizer.pad(
-            [each.inputs for each in readings], padding_side="right", return_tensors="pt"
-        ).to(model.device)
-        starts = torch.tensor([[each.reply_start] for each in readings], device=model.device)
-        in_reply = batch["attention_mask"] * (batch["attention_mask"].cumsum(1) > starts)
-        outputs = model(**batch).logits.float()
+        lengths = np.array([[len(each)] for each in readings])
+        starts, places = np.array([[r.reply_start] for r in readings]), np.arange(lengths.max())
+        is_token = places < lengths
+        ids = np.full(is_token.shape, self._encoder.tokenizer.pad_token_id)
+        ids[is_token] = np.fromiter(chain.from_iterable(r.ids for r in readings), int)
+        batch = {"input_ids": ids, "attention_mask": is_token}
+        if self._types:
+            is_second = is_token & (places >= starts - self._early)
+            batch["token_type_ids"] = np.where(is_second, self._types[-1], self._types[0])
+        inputs = {
+            k: torch.as_tensor(v, dtype=torch.long, device=model.device) for k, v in batch.items()
+        }
+        in_reply = torch.as_tensor(is_token & (places >= starts), device=model.device)
+        outputs = model(**inputs).logits.float()
         return (outputs * in_reply[..., None]).sum(1) / in_reply.sum(1, keepdim=True)
+
+
+def _ends(text: str, limit: int) -> str:
+    return CUT_MARK.join(cut_middle(text, limit)) if len(text) > limit else text
 
 
 def _last(items: Any, count: int) -> Any:
@@ -98,7 +126,7 @@ class DistilledJudge:
         self._workers = Workers(load_for_inference(source.token_classifier, hardware))
 
     def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
-        readings = [self._reader.read(response) for response in responses]
+        readings = self._reader.read(responses)
         texts = [head.text for head in self._student.heads]
         found = expit(self._logits(readings) + self._student.overlap_terms(responses)).tolist()
         rows: list[dict[str, Cell]] = [dict(zip(texts, row, strict=True)) for row in found]
@@ -114,7 +142,7 @@ class DistilledJudge:
 
     def reads_whole(self, response: Response, rules: Sequence[Rule]) -> bool:
         is_short = 2 * len(response.text.encode()) < self._student.reply_tokens
-        return is_short or not self._reader.read(response).is_reply_cut
+        return is_short or not self._reader.read([response])[0].is_reply_cut
 
     def _logits(self, readings: Sequence[Reading]) -> np.ndarray:
         count = self._workers.count(len(readings))

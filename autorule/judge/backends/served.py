@@ -6,7 +6,6 @@ import copy
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -16,7 +15,7 @@ from autorule.core.conversation import Message, Response
 from autorule.core.errors import AutoRuleError, RequestError
 from autorule.core.models import Pretrained
 from autorule.judge.backends.question import Question, QuestionTokenizer, read_labels
-from autorule.judge.verdicts import Answers, Cell, Verdicts
+from autorule.judge.verdicts import Answers, Asked, Cell, Verdicts
 from autorule.llm import Endpoint, Generation
 from autorule.llm.replies import MALFORMED, RejectedError
 from autorule.llm.served import ChatClient, read_generation
@@ -26,6 +25,12 @@ _MAX_PROMPTS = 1024  # vLLM's limit for one request.
 _USUAL_BLOCK, _LARGEST_PADDED_BLOCK = 16, 128
 
 _LABELS = {"yes": True, "no": False}
+_MARKUP = " \t\n*_`#\"'.,:!"
+# It opens a line and stands apart: "Yes. The reply" is one, and "No apology is made" is not.
+_VERDICT = re.compile(
+    r"^[ *_`#\"']*(?:(?:answer|verdict)[ *_:]+)?(yes|no)[ *_`\"']*(?:$|[.,:;!(\u2013\u2014]|- )",
+    re.IGNORECASE | re.MULTILINE,
+)
 _TOKEN_LIMITS = [4, 16, 4096]  # For a word, for a provider's minimum, and for thinking first.
 _LIMIT = re.compile(r"max_?\w*tokens", re.IGNORECASE)
 
@@ -64,11 +69,12 @@ class VllmJudge:
         self._tokenize = QuestionTokenizer(config, tokenizer, context, self.block_size)
 
     def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
-        return Verdicts.collected(rules, len(responses), self.arriving(responses, rules))
+        return Verdicts.collected(
+            rules, len(responses), self.arriving([(each, rules) for each in responses])
+        )
 
-    def arriving(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Iterator[Answers]:
-        ask = partial(self._judge_one, rules=rules)
-        for row, (cells, is_cut) in self._endpoint.each(ask, responses):
+    def arriving(self, asked: Sequence[Asked]) -> Iterator[Answers]:
+        for row, (cells, is_cut) in self._endpoint.each(lambda a: self._judge_one(*a), asked):
             yield {(row, at): (cell, is_cut) for at, cell in enumerate(cells)}
 
     def reads_whole(self, response: Response, rules: Sequence[Rule]) -> bool:
@@ -138,18 +144,21 @@ class ChatJudge:
         return other
 
     def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
-        return Verdicts.collected(rules, len(responses), self.arriving(responses, rules))
+        return Verdicts.collected(
+            rules, len(responses), self.arriving([(each, rules) for each in responses])
+        )
 
-    def arriving(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Iterator[Answers]:
-        whole = [Question.material(response) for response in responses]
-        fitted = list(map(self._question.roughly_fitted, responses))
+    def arriving(self, asked: Sequence[Asked]) -> Iterator[Answers]:
+        whole = [Question.material(response) for response, _ in asked]
+        fitted = [self._question.roughly_fitted(response) for response, _ in asked]
+        places = [(row, at) for row, (_, rules) in enumerate(asked) for at in range(len(rules))]
         questions = [
             (material, self._question.messages(*material, self._question.statement(rule)))
-            for material in fitted
+            for material, (_, rules) in zip(fitted, asked, strict=True)
             for rule in rules
         ]
         for number, cell in self._endpoint.each(self._ask, questions):
-            row, at = divmod(number, len(rules))
+            row, at = places[number]
             yield {(row, at): (cell, whole[row] != fitted[row])}
 
     def reads_whole(self, response: Response, rules: Sequence[Rule]) -> bool:
@@ -183,11 +192,17 @@ class ChatJudge:
 
     def _read(self, choice: dict[str, Any], answer: Generation) -> Cell:
         tokens = (choice.get("logprobs") or {}).get("content")
+        # Markup may come first, as in **Yes**.
+        first = next(
+            (each for each in tokens or () if re.search(r"\w", each.get("token", "?"))), None
+        )
+        first = first or (tokens[0] if tokens else None)
         # After thinking, the first token is not the verdict, and the verdict is all but certain.
-        if tokens and not answer.reasoning and (top := tokens[0].get("top_logprobs")):
-            words = [(each["token"].strip().lower(), each["logprob"]) for each in top]
+        if first and not answer.reasoning and (top := first.get("top_logprobs")):
+            words = [(each["token"].strip(_MARKUP).lower(), each["logprob"]) for each in top]
             logprobs = [(_LABELS[word], logprob) for word, logprob in words if word in _LABELS]
-            return read_labels(logprobs, self._config.min_label_mass)
-        lines = {line.strip(" *.").lower() for line in answer.text.splitlines()}
-        said = lines & _LABELS.keys()
+            cell = read_labels(logprobs, self._config.min_label_mass)
+            if first.get("token", "").strip(_MARKUP).lower() not in ("answer", "verdict"):
+                return cell
+        said = {found[1].lower() for found in _VERDICT.finditer(answer.text)}
         return float(_LABELS[said.pop()]) if len(said) == 1 else "the answer is not Yes or No"
