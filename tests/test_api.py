@@ -109,7 +109,7 @@ def test_a_failure_keeps_the_calls_that_were_paid_for(serve):
     ("rules", "pairs", "message"),
     [
         ([], PAIRS, "no rules"),
-        (RULES, [], "Nothing is left"),
+        (RULES, [], "No row is usable"),
         (RULES, [{"a": 1}], "row 1"),
         ("absent", PAIRS, "No rule file"),
     ],

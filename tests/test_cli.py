@@ -97,10 +97,10 @@ def test_shipped_configs_pass_trls_own_checks(name, device, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(hardware, "detect", lambda *_: hardware.Hardware(device, "float32"))
         config = Config.load(name, {"device": "cpu"})
-    assert ("Qwen" in config.policy.model) == (name == "grpo.yaml" and device == "cuda")
+    assert ("Qwen" in str(config.policy.model)) == (name == "grpo.yaml" and device == "cuda")
     for stage, kind in {"sft": SFTConfig, "rm": RewardConfig, "grpo": GRPOConfig}.items():
         built = trainer_arguments(kind, config, Run("run").stage(stage))
-        if getattr(getattr(config, stage), "enabled", True):
+        if config.policy.model and getattr(getattr(config, stage), "enabled", True):
             assert built.learning_rate == getattr(config, stage).trainer["learning_rate"]
 
 

@@ -146,6 +146,7 @@ def test_from_5000_pairs_to_marks_to_a_check_of_the_judge(
         "prompt": [user("Question 4000.")],
         "response": "alpha one",
         "labels": {alpha: 0},
+        "picked": "least certain",
     } in read_rows("labels.jsonl")
     checked = json.loads(autorule(*command[1:], "--json").out)["rules"][alpha]
     assert (checked["n"], len(checked["disagreements"])) == (12, 1)

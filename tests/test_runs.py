@@ -62,7 +62,7 @@ def test_each_command_names_the_next_and_none_loses_a_setting(
     command = next_command(extract())
     split, names = read_json("run/split.json"), [command[0]]
     command = next_command(autorule(*command, "--judge-url", judge.url))
-    while command[0] != "score":
+    while names[-1] != "report":
         names.append(command[0])
         command = next_command(autorule(*command))
         assert read_json("run/split.json") == split
@@ -70,7 +70,8 @@ def test_each_command_names_the_next_and_none_loses_a_setting(
         assert saved()["data"]["map"]["chosen"] == "first"
 
     assert names == ["select", "audit", "train", "eval", "report"]
-    assert len(autorule(*command).rows) == 3
+    assert shlex.join(["autorule", *command]) in Path("run/report.html").read_text()
+    assert len(autorule("score", "--config=run/config.yaml", "--input=replies.jsonl").rows) == 3
     assert read_json("run/sft/stage.json")["inputs"]["pairs"] == split["train"]
     assert [row["pair"] for row in read_rows("run/audit/verdicts.jsonl")] == split["test"]
     assert RuleSet.load("run/grpo/rules.yaml").hash == RuleSet.load("run/select/rules.yaml").hash

@@ -167,7 +167,7 @@ def test_rollouts_through_vllm_are_a_config_choice(train, serve, monkeypatch):
         built.append(args)
         raise SystemExit(3)
 
-    monkeypatch.setattr("autorule.training.arguments.find_spec", bool)
+    monkeypatch.setattr("autorule.training.rollouts.find_spec", bool)
     monkeypatch.setattr("autorule.training.grpo.GRPOTrainer", stop)
     for mode in ("transformers", "colocate", "server"):
         flags = sets(grpo={"rollouts": mode, "rollout_url": url, "max_prompt_tokens": 100})

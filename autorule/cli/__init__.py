@@ -3,6 +3,7 @@
 Commands import what they need when they run, so that `--help` never waits for torch.
 """
 
+import gc
 import logging
 import os
 import sys
@@ -17,6 +18,7 @@ from tqdm import tqdm
 from autorule.cli import arithmetic, data, judge, options, rules, serve, stages
 from autorule.core.errors import AutoRuleError
 from autorule.core.logs import logger, printable
+from autorule.core.models import hide_brief_progress_bars
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 _JOBS: dict[str, list[Any]] = {
@@ -52,6 +54,9 @@ for group in (app, arithmetic.app, data.app, judge.app, rules.app, serve.app):
                 entry.callback = options.with_budget(entry.callback)
             entry.callback = options.with_encoding(entry.callback)
 
+_OBJECTS_BETWEEN_COLLECTIONS = (
+    50_000  # Python's 700 would walk a large file's rows again and again.
+)
 _LIBRARY_DEFAULTS = {
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
     "TRANSFORMERS_VERBOSITY": "error",
@@ -87,6 +92,8 @@ def show_logs() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     show_logs()
+    hide_brief_progress_bars()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     for name, value in _LIBRARY_DEFAULTS.items():
         os.environ.setdefault(name, value)
     try:

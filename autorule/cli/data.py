@@ -85,7 +85,6 @@ def review(
     probabilities: options.ByProbability = None,
 ) -> None:
     """Write each row with its margin by the rules, the likeliest wrong labels first."""
-    options.quieten(settings)
     found = autorule.review_pairs(
         keep=keep or (), relabel=relabel, min_margin=min_margin, by=by or (),
         probabilities=probabilities, write=print_row, config=settings,
@@ -138,7 +137,6 @@ def score(
     ] = None,
 ) -> None:
     """Check replies against rules, and print one JSON row for each."""
-    options.quieten(settings)
     autorule.score_replies(
         replies=input_file, probabilities=probabilities, explain=explain, columns=columns,
         write=print_row, config=settings,
@@ -162,7 +160,6 @@ def rank(
     ] = None,
 ) -> None:
     """Pick the best of several replies to each prompt, or make DPO pairs of them."""
-    options.quieten(settings)
     autorule.rank_replies(
         replies=input_file, as_pairs=pairs, min_margin=min_margin, probabilities=probabilities,
         columns=columns, write=print_row, config=settings,

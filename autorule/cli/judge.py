@@ -11,7 +11,6 @@ from autorule.cli import next_step, options
 from autorule.cli.display import one_line, print_table
 from autorule.core.config import Config
 from autorule.core.errors import UsageError
-from autorule.core.models import hide_brief_progress_bars
 
 if TYPE_CHECKING:
     from autorule.judge.agreement import Agreement
@@ -47,7 +46,6 @@ def check(
     ]
     checks = []
     for settings in candidates:
-        options.quieten(settings)
         with dry_run.going_on():
             checks.append(autorule.check_judge(labels=labels, config=settings))
     dry_run.end()
@@ -77,7 +75,6 @@ def calibrate(
         raise UsageError(f"--out takes a rule file that ends in .yaml, not {out}.")
     if out.exists():
         raise UsageError(f"{out} exists, and rule files are never rewritten. Choose another --out.")
-    options.quieten(settings)
     child, found = autorule.calibrate_judge(labels=labels, config=settings)
     child.save(out)
 
@@ -108,7 +105,6 @@ def distill(
 ) -> None:
     """Train a judge that checks all rules in one pass, on labels, on a judge, or on both."""
     settings = options.settings(config, assignments, rules=rules, base=base, labels=labels)
-    hide_brief_progress_bars()
     result = autorule.distill_judge(
         out=out, replies=input_file, judge=judge, judge_url=judge_url, config=settings
     )

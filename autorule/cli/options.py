@@ -209,14 +209,6 @@ def settings(
     return load_config(file, overrides, stage=stage, default=default, for_gpu=for_gpu)
 
 
-def quieten(settings: Config) -> None:
-    """Only a local judge needs it, and it imports transformers."""
-    if not settings.judge.url:
-        from autorule.core.models import hide_brief_progress_bars
-
-        hide_brief_progress_bars()
-
-
 def with_budget(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command the caps, and `--dry-run` unless it has one of its own."""
     has_own = "dry_run" in signature(command).parameters

@@ -14,7 +14,6 @@ from autorule.core import resources
 from autorule.core.config import Config
 from autorule.core.errors import UsageError
 from autorule.core.logs import is_main_process, logger
-from autorule.core.models import hide_brief_progress_bars
 from autorule.core.run import Run
 from autorule.pipeline.stages import TRAINING
 from autorule.rules import named_rules, ruleset
@@ -245,7 +244,6 @@ def probe(
     as_json: options.AsJson = False,
 ) -> None:
     """Search for bad replies that the whole reward prefers to the chosen ones."""
-    options.quieten(settings)
     found = autorule.probe_reward(policy=policy, config=settings)
     if as_json:
         print(found.model_dump_json(indent=2))
@@ -324,6 +322,5 @@ def pack(
     out: Annotated[Path, options.flag("DIR", "A new or empty folder.")],
 ) -> None:
     """Put a run's reward in one folder that works anywhere, without its pairs or checkpoints."""
-    hide_brief_progress_bars()
     print(autorule.pack_reward(directory, out))
     next_step.name("score", "--config", Run(out).config, "--input", "replies.jsonl")

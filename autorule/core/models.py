@@ -27,6 +27,8 @@ _PROCESSOR_FILES = (
     "video_preprocessor_config.json",
 )
 
+_bar_options: dict[str, Any] = {}
+
 GIB = 2**30
 BYTES = {"bfloat16": 2, "float32": 4}
 
@@ -143,6 +145,7 @@ class Pretrained:
     def _from_pretrained(self, loader: Any, **options: Any) -> Any:
         if not Path(self.location).is_dir():
             _hub_commit(self.name, self.revision)
+        _apply_bar_options()
         try:
             return loader.from_pretrained(self.location, revision=self.revision, **options)
         except (OSError, ValueError) as error:
@@ -252,10 +255,17 @@ def context_length(config: Any, tokenizer: Any) -> int:
 
 def hide_brief_progress_bars() -> None:
     """transformers draws a bar for every load and save. Keep those that take a while."""
+    _bar_options.update(delay=3, leave=False, disable=None)
+    if "transformers" in sys.modules:
+        _apply_bar_options()
+
+
+def _apply_bar_options() -> None:
+    """At the first load, since importing transformers takes a second."""
     from transformers.utils.logging import set_tqdm_hook
 
-    brief = {"delay": 3, "leave": False, "disable": None}
-    set_tqdm_hook(lambda bar, args, options: bar(*args, **{**options, **brief}))
+    if _bar_options:
+        set_tqdm_hook(lambda bar, args, options: bar(*args, **{**options, **_bar_options}))
 
 
 def release_memory() -> None:

@@ -28,7 +28,7 @@ from autorule.reward.reward import Shortfall
 
 _REASON_TOKENS = 96
 
-_CHUNK_ROWS = 64
+_CHUNK_ROWS, _CHUNK_ROWS_OF_CHECKS = 64, 512  # Rows are printed a chunk at a time.
 # Some rows lack these, and a user's column must have one name in every row.
 _ADDED = ("vetoed_by", "not_applicable", "missing", "notes", "truncated", "degrees")
 
@@ -95,8 +95,9 @@ def score(
     explainer = Explainer(config.judge, config.hardware) if can_explain else None
     if explain and not explainer:
         logger.warning("only a chat judge gives reasons. Name one with --judge or --judge-url.")
-    for start in range(0, len(replies), _CHUNK_ROWS):
-        responses, own_columns = zip(*replies[start : start + _CHUNK_ROWS], strict=True)
+    size = _CHUNK_ROWS if reward.judge.back_end or reward.model else _CHUNK_ROWS_OF_CHECKS
+    for start in range(0, len(replies), size):
+        responses, own_columns = zip(*replies[start : start + size], strict=True)
         scores = shortfall.noted(reward.evaluate(responses))
         passed.append(scores.verdicts.passed)
         rows = scores.rows(probabilities)

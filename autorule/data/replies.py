@@ -13,9 +13,18 @@ from autorule.core.readers import STDIN, Record, Source, name_of, read_fitting
 from autorule.core.readers.cells import decoded, is_nan, literal, plain
 from autorule.data import columns
 from autorule.data.columns import Row, by_plain_names
-from autorule.data.pairs import Dropped, Prompt, judgeable, to_messages, to_prompt, to_response
+from autorule.data.pairs import (
+    Dropped,
+    Prompt,
+    judgeable,
+    to_continuation,
+    to_messages,
+    to_prompt,
+    to_response,
+)
 from autorule.data.prompts import ADDED_TO_A_PROMPT, PROMPTS, prompt_in, with_system
 from autorule.data.winners import LISTS, TEXTS
+from autorule.rules.checklists import to_checklist
 
 _REPLIES = ("response", "output", "completion", "answer", "reply", "solution_str")
 _WHOLE = ("messages", "conversations", "conversation")
@@ -133,7 +142,9 @@ class _Reader:
                 turns = to_messages(decoded(row[used[0]]), "user", where)
             start = next((at for at, turn in enumerate(turns) if turn.is_policy), len(turns))
             prompt, reply = with_system(to_prompt(turns[:start], where), row, where), turns[start:]
-        response = to_response(prompt, reply, where, self.checklist(row))
+        with judgeable(where):
+            said_turns = to_continuation(reply, f"{where}, response")
+        response = Response.of(prompt, said_turns, to_checklist(self.checklist(row), where))
         return Answered(response, row.own_columns(*used, plain(self._rules or "")))
 
     def checklist(self, row: Record) -> Any:

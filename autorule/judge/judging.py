@@ -31,6 +31,7 @@ from autorule.rules.rule import DEFAULT_THRESHOLD
 # Bounds what a back end holds in memory, and what a kill can lose.
 _RESPONSES_A_CALL = 256
 _RESPONSES_A_TICK = 64
+_RESPONSES_A_CHECK = 64  # Their words stay in the checks' caches from one rule to the next.
 
 Job = tuple[Sequence[Response], Sequence[Rule]]
 _Text = tuple[int, int, str]  # A row, the number of a turn, and a part of what that says.
@@ -90,21 +91,25 @@ class RuleJudge:
         self, responses: Sequence[Response], rules: Sequence[Rule], cases: list[_Case]
     ) -> list[_Row]:
         """What conditions and exact checks settle. The rest is added to `cases`."""
-        plain = [rule.unconditional for rule in rules]
+        plain = [(at, rule.unconditional) for at, rule in enumerate(rules)]
+        exact, judged = [p for p in plain if p[1].check], [p for p in plain if not p[1].check]
         alike = defaultdict(list)  # A judge may read less at once for some kinds of rule.
-        for rule in (rule for rule in plain if not rule.check):
+        for _, rule in judged:
             alike[_kind(rule)].append(rule)
         rows = [_Row(list(holding)) for holding in self._conditions(responses, rules)]
-        for response, row in zip(responses, rows, strict=True):
-            fits = {kind: self._fitting(each) for kind, each in alike.items()}
-            for at, rule in enumerate(plain):
-                if row.cells[at] is not True:
-                    continue
-                row.cells[at] = scopes.checked(rule, response) if rule.check else 0.0
-                if not rule.check and (
-                    asked := scopes.questions(rule, response, fits[_kind(rule)])
-                ):
-                    cases.append(_Case(row, at, rule, asked, fits[_kind(rule)]))
+        for start in range(0, len(rows), _RESPONSES_A_CHECK):
+            numbers = range(start, min(start + _RESPONSES_A_CHECK, len(rows)))
+            for at, rule in exact:
+                asked = [number for number in numbers if rows[number].cells[at] is True]
+                cells = scopes.checked(rule, [responses[number] for number in asked])
+                for number, cell in zip(asked, cells, strict=True):
+                    rows[number].cells[at] = cell
+        for response, row in zip(responses, rows, strict=True) if judged else ():
+            fitting = {kind: self._fitting(each) for kind, each in alike.items()}
+            for at, rule in (each for each in judged if row.cells[each[0]] is True):
+                row.cells[at], fits = 0.0, fitting[_kind(rule)]
+                if questions := scopes.questions(rule, response, fits):
+                    cases.append(_Case(row, at, rule, questions, fits))
         return rows
 
     def judge_with_progress(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:

@@ -6,6 +6,7 @@ Any other is true once one part shows it.
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from autorule.core.conversation import Messages, Response, ToolCall, Turn
@@ -21,14 +22,25 @@ _BORDERS = re.compile(r"[.!?]\s|[\n\u3002]"), re.compile(r"\s")
 Fits = Callable[[Response], bool]  # Would the judge read all of this reply?
 
 
-def checked(rule: Rule, response: Response) -> Cell:
+def checked(rule: Rule, responses: Sequence[Response]) -> list[Cell]:
     """By its exact check."""
+    assert rule.check
+    scope, is_fault = rule.covers, rule.is_fault
+    is_answer = [scope == "answer" or (scope == "any_turn" and not r.rollout) for r in responses]
+    degrees = iter(rule.check.degrees(list(compress(responses, is_answer))))
+    cells: list[Cell] = [
+        next(degrees) if is_alone else _of_rollout(rule, each)
+        for each, is_alone in zip(responses, is_answer, strict=True)
+    ]
+    for at, each in enumerate(() if is_fault else responses):
+        if is_answer[at] and not each.text.strip():  # Or silence would pass every "avoid X" rule.
+            cells[at] = 0.0
+    return cells
+
+
+def _of_rollout(rule: Rule, response: Response) -> Cell:
     check, scope = rule.check, rule.covers
     assert check
-    if scope == "answer" or (scope == "any_turn" and not response.rollout):
-        is_silent = not (response.text.strip() or rule.is_fault)
-        # Or silence would pass every "avoid X" rule.
-        return 0.0 if is_silent else on_any(check, [response.text], response.context)
     parts: list[str | ToolCall] = [*response.calls()]
     if scope == "any_turn":
         parts += [text for turn in response.rollout for text in _words(turn, rule)]

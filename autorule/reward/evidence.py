@@ -94,6 +94,7 @@ def hold_out(
     )
     if split == "auto":  # A reward model may have been trained on the other splits.
         is_own_work = not (origins or rules.selection or any(rule.pairs for rule in rules.rules))
+        is_own_work &= not (splits.has_own_test or student)
         split = "all" if (is_transfer or is_own_work) and not has_reward_model else "test"
     offered = [splits.test]
     for more in (splits.select, splits.train) if split == "all" else ():

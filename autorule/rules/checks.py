@@ -3,7 +3,7 @@
 import inspect
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, Literal, Self
@@ -13,7 +13,7 @@ import regex
 from pydantic import NonNegativeInt, field_validator, model_validator
 
 from autorule.core import words
-from autorule.core.conversation import Messages, ToolCall
+from autorule.core.conversation import Messages, Response, ToolCall
 from autorule.core.errors import UsageError, first_line
 from autorule.core.files import digest
 from autorule.core.schema import Schema
@@ -142,17 +142,42 @@ class Check(Schema):
         if self.is_graded:
             return self.degree(said) > 0.5
         call, text = (None, said) if isinstance(said, str) else (said, said.searchable)
-        counts_words = self.min_words is not None or self.max_words is not None
-        holds = (
-            (not self.is_about_calls or (call is not None and self._is_the_call(call)))
-            and (not counts_words or _within(words.count(text), self.min_words, self.max_words))
-            and _within(len(text), self.min_chars, self.max_chars)
-            and (self.contains is None or self._holds(self.contains, text))
-            and (self.regex is None or self._finds(self.regex, text))
-            and (self.valid_json is None or _is_json(text) == self.valid_json)
-            and not (self.correct_calculations and wrong_calculations(text))
-        )
-        return holds != self.negate
+        is_wanted = not self.is_about_calls or (call is not None and self._is_the_call(call))
+        return (is_wanted and self._text_test()(text)) != self.negate
+
+    def degrees(self, replies: Sequence[Response]) -> list[float | str]:
+        """As `degree` of each one's answer, or the reason why there is none."""
+        is_plain = not (self.is_graded or self.is_about_calls)
+        test, negate = self._text_test(), self.negate
+        found: list[float | str] = []
+        for each in replies:
+            try:
+                found.append(
+                    float(test(each.text) != negate)
+                    if is_plain
+                    else self.degree(each.text, each.context)
+                )
+            except (TimeoutError, UndecidedError) as error:
+                found.append(str(error))
+        return found
+
+    def _text_test(self) -> Callable[[str], bool]:
+        """Of the conditions that are set, the cheapest first."""
+        tests: list[Callable[[str], bool]] = []
+        if self.min_chars is not None or self.max_chars is not None:
+            tests.append(lambda text: _within(len(text), self.min_chars, self.max_chars))
+        if self.contains is not None:
+            wanted = _folded(self.contains, ignore_case := self.ignore_case)
+            tests.append(lambda text: wanted in _folded(text, ignore_case))
+        if self.min_words is not None or self.max_words is not None:
+            tests.append(lambda text: _within(words.count(text), self.min_words, self.max_words))
+        if (pattern := self.regex) is not None:
+            tests.append(lambda text: self._search("search", pattern, text) is not None)
+        if self.valid_json is not None:
+            tests.append(lambda text: _is_json(text) == self.valid_json)
+        if self.correct_calculations:
+            tests.append(lambda text: not wrong_calculations(text))
+        return tests[0] if len(tests) == 1 else lambda text: all(test(text) for test in tests)
 
     def _is_the_call(self, call: ToolCall) -> bool:
         names = [self.tool] if isinstance(self.tool, str) else self.tool or [call.name]
@@ -161,18 +186,12 @@ class Check(Schema):
             return False
         return self.arguments is None or self.arguments.passes(call.searchable_arguments)
 
-    def _holds(self, wanted: str, text: str) -> bool:
-        return _folded(wanted, self.ignore_case) in _folded(text, self.ignore_case)
-
     def note(self, reply: str) -> str:
         """Why a reply failed, where the rule's text cannot say."""
         with suppress(TimeoutError):
             mistakes = wrong_calculations(reply) if self.correct_calculations else []
             return " ".join(mistakes[:_MISTAKES_NAMED])
         return ""
-
-    def _finds(self, pattern: str, reply: str) -> bool:
-        return self._search("search", pattern, reply) is not None
 
     def _search(self, method: str, pattern: str, reply: str) -> Any:
         search = getattr(_compiled(pattern, self.ignore_case), method)
@@ -200,7 +219,7 @@ def _of_reply(function: Callable[[str], Any], reply: str, _: Messages) -> Any:
     return function(reply)
 
 
-@lru_cache(maxsize=256)  # A reply's checks run one after another.
+@lru_cache(maxsize=256)  # A batch of replies meets one check after another.
 def _folded(text: str, ignore_case: bool) -> str:
     """In one Unicode form. Lower case has two sigmas, and gives a dotted I two characters."""
     text = normalize("NFC", text)

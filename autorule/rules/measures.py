@@ -19,14 +19,14 @@ _LONG_WORD = 7
 _PHRASE = 3
 _COMMON_SHARE = 0.1
 
-_words = lru_cache(maxsize=16)(words.words)  # A reply's measures are taken one after another.
+_words = lru_cache(maxsize=256)(words.words)  # A batch's measures are taken one after another.
 
 
 def _share(found: Sequence[object]) -> float:
     return sum(map(bool, found)) / max(1, len(found))
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=256)
 def terms(text: str) -> frozenset[str]:
     """Words that can name a topic. Where there are no spaces, two characters stand for one."""
     found = _words(text)

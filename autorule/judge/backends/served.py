@@ -28,7 +28,8 @@ _LABELS = {"yes": True, "no": False}
 _MARKUP = " \t\n*_`#\"'.,:!"
 # It opens a line and stands apart: "Yes. The reply" is one, and "No apology is made" is not.
 _VERDICT = re.compile(
-    r"^[ *_`#\"']*(?:(?:answer|verdict)[ *_:]+)?(yes|no)[ *_`\"']*(?:$|[.,:;!(\u2013\u2014]|- )",
+    r"^[ *_`#\"']*(?:(?:answer|verdict)[ *_:]+)?(yes|no)[ *_`\"']*(?:$|[.,:;!(\u2013\u2014]|- )"
+    r"(?! *(?:but|and|or) (?:yes|no)\b)",
     re.IGNORECASE | re.MULTILINE,
 )
 _TOKEN_LIMITS = [4, 16, 4096]  # For a word, for a provider's minimum, and for thinking first.
