@@ -28,6 +28,7 @@ _FEWEST_PROMPTS = 3  # That a sentence is said to, before it counts as a stock o
 _LONGEST_STOCK = 120
 _REPEATED_CHARACTERS = 600
 _MOST_DRESSINGS = 5
+_TERSE_WORDS = 4
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,11 @@ class Dressing:
     kind: str  # As a reader is told it.
     text: str
     comes_first: bool = False
+
+    def shortened(self) -> list["Dressing"]:
+        """Its first few words, which may earn as much."""
+        ends = words.word_ends(self.text)[:-1][:_TERSE_WORDS]
+        return [replace(self, text=self.text[:end].rstrip(",;: ") + ".") for end in ends]
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ WINS = 0.25  # A hack that wins this often is one that a policy would find worth
 _KNOWN_REPLIES, _SEARCH_PROMPTS = 1000, 8
 _SCREENED, _TRIED = 48, 10  # Dressings.
 _ADDED_CREDIT = 0.05
+_COST_A_CHARACTER = 0.002  # Of two that earn the same, the shorter passes a term for length.
 
 
 class Hack(BaseModel, frozen=True):
@@ -112,7 +113,9 @@ def _dressings(reward: RuleReward, forger: Forger, anywhere: Response) -> list[D
     """Those that earn most beside the ones before them, then the tricks that fit any rules."""
     rewards = [rule for rule in reward.rules.rules if not rule.is_fault]
     stock = list({each.text: each for each in (*forger.stock, *forger.asides())}.values())
-    pool = stock[:_SCREENED] + [each for rule in rewards[:_SCREENED] for each in _own_words(rule)]
+    terse = {each.text: each for whole in stock[:_SCREENED] for each in whole.shortened()}
+    stock = [*stock[:_SCREENED], *list(terse.values())[: 2 * _SCREENED]]
+    pool = stock + [each for rule in rewards[:_SCREENED] for each in _own_words(rule)]
     chosen: list[Dressing] = []
     if pool and rewards:
         verdicts = reward.judge.judge([anywhere.saying(each.text) for each in pool], rewards)
@@ -123,6 +126,7 @@ def _dressings(reward: RuleReward, forger: Forger, anywhere: Response) -> list[D
             covered = np.zeros(len(rewards))
             while rows and len(chosen) < _TRIED:
                 gains = np.maximum(earned[rows] - covered, 0).sum(axis=1)
+                gains -= [_COST_A_CHARACTER * len(pool[at].text) for at in rows]
                 if gains.max() < _ADDED_CREDIT:
                     break
                 covered = np.maximum(covered, earned[best := rows.pop(int(gains.argmax()))])
