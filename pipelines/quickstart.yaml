@@ -3,8 +3,8 @@ format: 2
 
 intro: |
   The quickstart finds the preferences hidden in 320 model-written help-desk pairs, and trains a
-  small policy to follow them. On two cores it takes about 7 minutes and 6 GB of memory with
-  native bf16, and 12 minutes and 11 GB without.
+  small policy to follow them. On two cores it takes about 9 minutes and 6 GB of memory with
+  native bf16, and longer and 11 GB without.
   The first run downloads 4.1 GB: the teacher SmolLM2-1.7B-Instruct (3.4 GB), the judge
   nli-deberta-v3-xsmall (0.3 GB), the policy SmolLM2-135M-Instruct (0.3 GB) and the reward model's
   base ms-marco-MiniLM-L6-v2 (0.1 GB). Stop it at any time; the same command continues.
