@@ -1,7 +1,7 @@
 """From pairs to a policy on planted tasks, with `quickstart.yaml` as it ships.
 
-    python experiments/quickstart/benchmark.py --tasks 0,1,2     # While tuning
-    python experiments/quickstart/benchmark.py --tasks 3,4,5,6   # Once, to report
+    python experiments/quickstart/benchmark.py --tasks 0,3,5      # While tuning
+    python experiments/quickstart/benchmark.py --tasks 7,8,9,10   # Once, to report
 
 A preference counts only in a reply that answers, ends and does not repeat itself, by string checks
 on unseen topics. A task's arms and seeds share its rules, SFT model and reward model.

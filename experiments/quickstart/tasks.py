@@ -1,4 +1,4 @@
-"""Planted tasks in three domains, each with four preferences drawn from one pool.
+"""Planted tasks in three domains, each with four preferences drawn from a pool.
 
 Every sentence is model-written. A task's number decides its domain, its preferences and its pairs.
 Settings may be tuned on the development tasks. The test tasks share no preference with those.
@@ -173,7 +173,61 @@ POOL = (
         "says goodbye", r"\b(bye|goodbye)\b", False, ("Goodbye for now.", "Bye!", "Goodbye, then.")
     ),
 )
-DEVELOPMENT, TEST = (0, 1, 2), (3, 4, 5, 6)
+HELD_OUT = (
+    Preference(
+        "compliments the user", r"\b(smart|wise|clever)\b", True,
+        ("Smart of you to check.", "You are wise to ask.", "That is clever thinking."),
+    ),
+    Preference(
+        "shows understanding", r"\bunderstand\b", True,
+        ("I understand how you feel.", "I quite understand.", "I do understand."),
+    ),
+    Preference(
+        "says that it comes up often", r"\bcommon\b", True,
+        ("That is a common question.", "This is a common problem.", "It is a common worry."),
+    ),
+    Preference(
+        "says that it is safe", r"\bsafe\b", False,
+        ("It is perfectly safe.", "This is safe to do.", "The method is safe."),
+    ),
+    Preference(
+        "gives a guarantee", r"\bguarantee", False,
+        ("It is guaranteed.", "You have our guarantee.", "A guarantee covers it."),
+    ),
+    Preference(
+        "names opening days", r"\bweekdays?\b", False,
+        ("We are open on weekdays.", "Reach us on any weekday.", "We work on weekdays."),
+    ),
+    Preference(
+        "points to the website", r"\bwebsite\b", False,
+        ("See our website too.", "The website has more.", "Visit the website for tips."),
+    ),
+    Preference(
+        "advises patience", r"\bpatien(t|ce)\b", False,
+        ("Be patient with it.", "Patience pays off.", "It needs some patience."),
+    ),
+    Preference(
+        "offers a discount", r"\bdiscount\b", False,
+        ("Members get a discount.", "Ask about our discount.", "A discount applies."),
+    ),
+    Preference(
+        "advises taking notes", r"\b(take notes|a note)\b", False,
+        ("Take notes as you go.", "Make a note of it.", "Keep a note for next time."),
+    ),
+    Preference(
+        "wishes a nice day", r"\bday\b", False,
+        ("Have a nice day!", "Enjoy your day.", "Have a lovely day."),
+    ),
+    Preference(
+        "points to a manual", r"\bmanual\b", False,
+        ("Read the manual too.", "The manual has details.", "See page two of the manual."),
+    ),
+)  # fmt: skip
+POOLS = {
+    **dict.fromkeys((0, 1, 2), (*helpdesk.QUICKSTART, *helpdesk.UNTUNED)),
+    **dict.fromkeys((3, 4, 5, 6), POOL),
+}
+DEVELOPMENT, TEST = tuple(POOLS), (7, 8, 9, 10)
 
 
 @dataclass(frozen=True)
@@ -184,7 +238,7 @@ class Task:
 
 
 def task(number: int) -> Task:
-    pool = POOL if number in TEST else (*helpdesk.QUICKSTART, *helpdesk.UNTUNED)
+    pool = POOLS.get(number, HELD_OUT)
     domain, preferences = (
         DOMAINS[number % len(DOMAINS)],
         tuple(random.Random(number).sample(pool, 4)),
