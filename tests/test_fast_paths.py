@@ -20,6 +20,7 @@ from autorule import Reward, Rule, plan_training
 from autorule.core.config import JudgeConfig
 from autorule.core.conversation import Response
 from autorule.core.models import Pretrained
+from autorule.judge.backends import workers
 from autorule.judge.backends.causal import CausalJudge
 from autorule.judge.backends.distilled import Reader
 from autorule.judge.backends.question import QuestionTokenizer
@@ -189,3 +190,35 @@ def test_a_rollout_too_large_for_the_server_is_refused(train):
     Path("e.json").write_text(json.dumps([{"text": "It has text.", "check": {"min_chars": 1}}]))
     flags = sets(grpo={"rollouts": "server", "batch_size": 4096})
     assert "2,048 prompts" in train("--rules=e.json", *RULES_ALONE, *flags, expect=2).err
+
+
+def test_a_busy_judge_is_fused_once_and_gives_the_same_verdicts(chat_model, monkeypatch):
+    source, settings, graphs = Pretrained(str(chat_model)), JudgeConfig(min_label_mass=0), []
+    model, rules = source.causal_model("float32").eval(), [Rule(text="The reply is kind.")]
+    judge = CausalJudge(model, source.tokenizer(), settings)
+    batches = [
+        [Response((user("Hello"),), "Thanks. " * (size + n)) for n in range(rows)]
+        for size, rows in ((3, 2), (9, 3), (20, 2), (14, 3))
+    ]
+    plain = [judge.judge(each, rules).probabilities for each in batches]
+    monkeypatch.setattr(decoding, "can_compile", lambda _: True)
+    monkeypatch.setattr(decoding, "_TOKENS_THAT_REPAY", 2000)
+    torch.compiler.reset()
+    decoding.fuse_when_busy(model, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    counts = []
+    for batch, expected in zip(batches * 4, plain * 4, strict=True):
+        assert judge.judge(batch, rules).probabilities == pytest.approx(expected, abs=1e-6)
+        counts.append(len(graphs))
+    assert (counts[0], set(counts[-8:])) == (0, {2})  # One for the norms, and one for the MLPs.
+
+
+def test_tokenising_ahead_keeps_each_verdict_with_its_reply(chat_model, monkeypatch):
+    source, settings = Pretrained(str(chat_model)), JudgeConfig(min_label_mass=0, max_tokens=400)
+    judge = CausalJudge(source.causal_model("float32").eval(), source.tokenizer(), settings)
+    responses = [Response((user("Hello"),), "Thanks. " * n) for n in (9, 300, 1, 30, 4, 17, 2)]
+    rules = [Rule(text="The reply is kind."), Rule(text="The reply is brief.")]
+    alone = np.vstack([judge.judge([each], rules).probabilities for each in responses])
+    monkeypatch.setitem(workers._ROWS_AHEAD, "cpu", 2)
+    found = judge.judge(responses, rules)
+    assert found.probabilities == pytest.approx(alone, abs=1e-5)
+    assert list(found.shortened) == [False, True, *[False] * 5]

@@ -1,4 +1,4 @@
-"""Speed-ups for transformers' `generate`, for the policy in training and any model in process."""
+"""Speed-ups for language models in process: compiled kernels, and a merged adapter."""
 
 import copy
 import shutil
@@ -13,6 +13,8 @@ from autorule.llm.tree_attention import has_plain_attention
 
 # On an H100, compiling takes about as long as it saves on 2,400 steps of decoding.
 _STEPS_THAT_REPAY = 8000
+# There, fused kernels save a 4B judge about 7 seconds in a million tokens.
+_TOKENS_THAT_REPAY = 3_000_000
 
 
 def compile_settings(model: Any, steps: int, longest: int) -> dict[str, Any]:
@@ -27,6 +29,26 @@ def can_compile(model: Any) -> bool:
     is_dense = has_plain_attention(model.config) and "moe" not in model.config.model_type
     has_tools = find_spec("triton") and (shutil.which("gcc") or shutil.which("clang"))
     return bool(model.device.type == "cuda" and is_dense and has_tools)
+
+
+def fuse_when_busy(model: Any, **options: Any) -> None:
+    """Compile its norms and MLPs, once it has read enough to suggest that this will repay.
+
+    All layers share those few small graphs, and no mask or cache passes through them.
+    """
+    if not can_compile(model):
+        return
+    read = 0
+
+    def count(_: Any, inputs: tuple[torch.Tensor]) -> None:
+        nonlocal read
+        if (read := read + inputs[0].numel()) >= _TOKENS_THAT_REPAY:
+            hook.remove()
+            for module in model.modules():
+                if type(module).__name__.endswith(("RMSNorm", "MLP")):
+                    module.compile(dynamic=True, **options)
+
+    hook = model.get_input_embeddings().register_forward_pre_hook(count)
 
 
 class FastGenerate:

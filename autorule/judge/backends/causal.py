@@ -12,7 +12,9 @@ from autorule.core.config import JudgeConfig
 from autorule.core.conversation import Response
 from autorule.core.models import by_length, context_length
 from autorule.judge.backends.question import QuestionTokenizer, TokenizedQuestions, read_labels
+from autorule.judge.backends.workers import tokenised_ahead
 from autorule.judge.verdicts import Cell, Verdicts
+from autorule.llm.decoding import fuse_when_busy
 from autorule.llm.tree_attention import AttentionTree, cache_argument, supports_tree_attention
 from autorule.rules import Rule
 
@@ -28,16 +30,24 @@ class CausalJudge:
 
     def __init__(self, model: Any, tokenizer: Any, config: JudgeConfig) -> None:
         self._model, self._config = model, config
+        fuse_when_busy(model)
         context = context_length(model.config, tokenizer)
         self._tokenize = QuestionTokenizer(config, tokenizer, context, config.block_size or 1)
 
     def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
-        questions = [self._tokenize(response, rules) for response in responses]
-        if supports_tree_attention(self._model):
-            cells = [row for _, row in sorted(self._packed(questions))]
-        else:
-            cells = [self._from_copies(each) for each in questions]
-        return Verdicts(rules, cells, [each.shortened for each in questions])
+        def tokenise(part: list[Response]) -> list[TokenizedQuestions]:
+            return [self._tokenize(response, rules) for response in part]
+
+        cells: list[list[Cell]] = [[] for _ in responses]
+        shortened = [False] * len(responses)
+        for rows, questions in tokenised_ahead(tokenise, responses, self._model.device.type):
+            if supports_tree_attention(self._model):
+                answered = self._packed(questions)
+            else:
+                answered = enumerate(map(self._from_copies, questions))
+            for at, row in answered:
+                cells[rows[at]], shortened[rows[at]] = row, questions[at].shortened
+        return Verdicts(rules, cells, shortened)
 
     def reads_whole(self, response: Response, rules: Sequence[Rule]) -> bool:
         return self._tokenize.reads_whole(response, rules)

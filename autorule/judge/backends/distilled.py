@@ -18,7 +18,7 @@ from autorule.core.config import JudgeConfig
 from autorule.core.conversation import Response
 from autorule.core.hardware import Hardware
 from autorule.core.models import Pretrained, load_for_inference
-from autorule.judge.backends.workers import Workers
+from autorule.judge.backends.workers import Workers, tokenised_ahead
 from autorule.judge.judging import RuleJudge
 from autorule.judge.student import Student
 from autorule.judge.verdicts import Cell, Verdicts
@@ -124,13 +124,16 @@ class DistilledJudge:
         self._student, self._config, self._fallback = student, config, fallback
         self._reader = Reader(source.tokenizer(), student)
         self._workers = Workers(load_for_inference(source.token_classifier, hardware))
+        self._device = hardware.device
 
     def judge(self, responses: Sequence[Response], rules: Sequence[Rule]) -> Verdicts:
-        readings = self._reader.read(responses)
         texts = [head.text for head in self._student.heads]
-        found = expit(self._logits(readings) + self._student.overlap_terms(responses)).tolist()
+        logits, is_cut = self._student.overlap_terms(responses), np.zeros(len(responses), bool)
+        for part, readings in tokenised_ahead(self._reader.read, responses, self._device):
+            logits[part] += self._logits(readings)
+            is_cut[part] = [each.is_reply_cut or each.is_prompt_cut for each in readings]
+        found, shortened = expit(logits).tolist(), is_cut.tolist()
         rows: list[dict[str, Cell]] = [dict(zip(texts, row, strict=True)) for row in found]
-        shortened = [each.is_reply_cut or each.is_prompt_cut for each in readings]
         if self._fallback and (unknown := self._student.unknown(rules)):
             others = self._fallback.judge(responses, unknown)
             for row, cells in zip(rows, others.cells, strict=True):

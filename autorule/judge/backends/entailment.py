@@ -149,9 +149,12 @@ class EntailmentJudge:
 
     def _probabilities(self, pairs: list[tuple[str, str]]) -> np.ndarray:
         tokenizer = self._encoder.tokenizer
-        encoded = [tokenizer(*p, truncation="only_first", max_length=self._context) for p in pairs]
+        columns = tokenizer(pairs, truncation="only_first", max_length=self._context)
+        encoded = [
+            dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
+        ]
         workers = self._workers.count(len(pairs))
-        batches = self._batches([len(each.input_ids) for each in encoded], workers)
+        batches = self._batches([len(each["input_ids"]) for each in encoded], workers)
         inputs = [[encoded[index] for index in batch] for batch in batches]
         found = np.empty((len(pairs), self._model.config.num_labels))
         for batch, rows in zip(batches, self._workers.map(self._run, inputs, workers), strict=True):
@@ -171,7 +174,9 @@ class EntailmentJudge:
     @torch.inference_mode()
     def _run(self, model: Any, rows: list[Any]) -> np.ndarray:
         """Over all labels: a reply that lacks a quality is neutral to it, and must not pass."""
-        attention = "eager" if self._goes_alone(len(rows[0].input_ids)) else self._usual_attention
+        attention = (
+            "eager" if self._goes_alone(len(rows[0]["input_ids"])) else self._usual_attention
+        )
         if model.config._attn_implementation != attention:
             model.set_attn_implementation(attention)
         inputs = self._encoder.tokenizer.pad(rows, return_tensors="pt").to(model.device)

@@ -1,13 +1,14 @@
-"""Run an encoder's batches side by side on a CPU's cores."""
+"""Keep the hardware busy: cores run batches side by side, and a GPU does not wait for text."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import torch
 
+from autorule.core.conversation import Response
 from autorule.core.models import by_length
 
 Batch = TypeVar("Batch")
@@ -15,7 +16,22 @@ Result = TypeVar("Result")
 
 # On a CPU, larger batches fall out of its caches and run slower.
 _BATCH_TOKENS = {"cpu": 768, "mps": 8192, "cuda": 32768}
+_ROWS_AHEAD = {"mps": 64, "cuda": 64}  # On a CPU, the model has all the cores.
 _MIN_ROWS = 4  # For each worker. With fewer, cores would idle while the last row finishes.
+
+
+def tokenised_ahead(
+    tokenise: Callable[[list[Response]], Result], responses: Sequence[Response], device: str
+) -> Iterator[tuple[list[int], Result]]:
+    """Rows of like lengths, with their tokens. Later ones are made while the model reads these."""
+    order = sorted(range(len(responses)), key=lambda at: len(responses[at].text))
+    if len(order) <= (size := _ROWS_AHEAD.get(device, len(order))):
+        yield from [(order, tokenise([responses[at] for at in order]))] if order else ()
+        return
+    parts = [order[start : start + size] for start in range(0, len(order), size)]
+    with ThreadPoolExecutor(1, "tokenise") as pool:
+        made = pool.map(tokenise, ([responses[at] for at in part] for part in parts))
+        yield from zip(parts, made, strict=True)
 
 
 class Workers:
