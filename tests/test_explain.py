@@ -97,10 +97,9 @@ def test_one_command_finds_rewards_and_penalties_beside_length(autorule):
     found = json.loads(
         autorule("explain", file, "--out=run", "--json", *sets(select__judged_words=0)).out
     )
-    assert len(found["rules"]) <= 3  # Beside real rules, a weak one may be luck.
-    kinds = {rule["text"]: rule["kind"] for rule in found["rules"][:2]}
+    kinds = {rule["text"]: rule["kind"] for rule in found["rules"]}
     assert kinds == {'The reply says "zebra".': "reward", "The reply says sorry.": "penalty"}
-    assert all((r["labels"]["value"] > 0.5) == (r["kind"] == "reward") for r in found["rules"][:2])
+    assert all((r["labels"]["value"] > 0.5) == (r["kind"] == "reward") for r in found["rules"])
     auc = {name: figure["value"] for name, figure in found["auc"].items()}
     assert auc["length"] < auc["rules"] < auc["rules_and_length"] > auc["black_box"] - 0.03
 

@@ -241,11 +241,10 @@ class Discovery:
         self, length: Model, pool: Sequence[Candidate], phrases: Phrases | None
     ) -> list[Candidate]:
         columns: Any = sparse.csr_array(_columns(pool, len(self._groups)))
-        rivals = [len(pool)] * len(pool)
-        if phrases and phrases.names:
+        count = len(phrases.names) if phrases else 0
+        if phrases and count:
             columns = sparse.hstack([columns, phrases.margins])
-            rivals += [max(len(pool), len(phrases.names))] * len(phrases.names)
-        found = cross_validated(length, columns, np.array(rivals), self._room, self._config.seed)
+        found = cross_validated(length, columns, count, self._room, self._config.seed)
         kept = [pool[at] if at < len(pool) else self._of_phrase(at - len(pool)) for at in found]
         return list({each.rule.id: each for each in kept}.values())
 

@@ -89,16 +89,22 @@ class Model:
         return summing @ candidates, summing @ own, overlap, information
 
 
-def forward(model: Model, candidates: Any, rivals: np.ndarray, most: int) -> list[int]:
+def forward(model: Model, candidates: Any, phrases: int, most: int) -> list[int]:
     """Columns in turn, always the one that adds most.
 
-    `rivals` is the size of each one's family: the best of thousands of phrases is often luck.
+    The last columns are `phrases`. The best of thousands is often luck, so a phrase ranks lower
+    than its score says, and must pass a test that allows for all the others.
     """
     kept: list[int] = []
     by_column, by_row = sparse.csc_array(candidates), sparse.csr_array(candidates)
+    written = by_row.shape[1] - phrases
+    is_phrase = np.arange(by_row.shape[1]) >= written
+    rivals = np.where(is_phrase, max(written, phrases), written)
+    least = is_phrase * stats.norm.isf(_MOST_P / 2 / max(1, phrases))
     while len(kept) < most:
         found = model.adding(by_column[:, kept].toarray()).test(by_row)
-        gains = np.where(found.p_values <= _MOST_P, found.scores**2 - 4 * np.log(rivals), -np.inf)
+        is_shown = (found.p_values <= _MOST_P) & (np.abs(found.scores) >= least)
+        gains = np.where(is_shown, found.scores**2 - 4 * np.log(rivals), -np.inf)
         gains[kept] = -np.inf
         if not np.isfinite(gains).any():
             break
@@ -106,18 +112,16 @@ def forward(model: Model, candidates: Any, rivals: np.ndarray, most: int) -> lis
     return kept
 
 
-def cross_validated(
-    model: Model, candidates: Any, rivals: np.ndarray, most: int, seed: int
-) -> list[int]:
+def cross_validated(model: Model, candidates: Any, phrases: int, most: int, seed: int) -> list[int]:
     """As many of `forward`'s as help on groups that had no part in choosing them."""
-    if not (path := forward(model, candidates, rivals, most)):
+    if not (path := forward(model, candidates, phrases, most)):
         return []
     losses, candidates = np.zeros(len(path) + 1), sparse.csr_array(candidates)
     rng, groups = np.random.default_rng(seed), np.unique(model.groups, return_inverse=True)[1]
     for _ in range(_REPEATS):
         folds = rng.permutation(groups.max() + 1)[groups] % _FOLDS
         for is_held in (folds == fold for fold in np.unique(folds) if folds.any()):
-            kept = forward(model.on(~is_held), candidates[~is_held], rivals, len(path))
+            kept = forward(model.on(~is_held), candidates[~is_held], phrases, len(path))
             chosen = candidates[:, kept].toarray()
             for count in range(len(losses)):
                 whole = model.adding(chosen[:, :count])
