@@ -25,8 +25,8 @@ policy:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 extract:
-  pairs: 64
-  min_support: 4
+  pairs: 128
+  min_support: 6
 
 sft:
   chat_template: prompts/chat_template.jinja  # The model's own doubles each prompt's length.
@@ -56,7 +56,7 @@ reward:
   credit_truncated: false
   credit_repeats: false
   relative_length: 1  # Or it fills the room with a second apology in other words.
-  free_length: 2  # A chosen reply shows only one or two of the preferences.
+  free_length: 1.25
   probabilities: true  # Thresholds fitted on so few pairs are noisy.
 
 grpo:

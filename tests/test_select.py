@@ -7,7 +7,7 @@ import numpy as np
 import planted
 import pytest
 from conftest import read_json, read_rows, sets, write_rows
-from servers import chat_judge, chat_reply, last_message, step_of
+from servers import between, chat_judge, chat_reply, last_message, step_of
 
 from autorule import Reward, Rule, RuleSet
 from autorule.core.config import DataConfig, SelectConfig
@@ -168,6 +168,21 @@ def test_lenient_selection_drops_only_the_clearly_useless(select):
     dataset = worded_pairs({"alpha": 0, "beta": -4})
     child = select(planted.word_rules("alpha", "beta", "So"), dataset, *sets(select__strict=False))
     assert reasons(child) == {"beta": "no better than chance", "So": "saturated"}
+
+
+def test_a_rule_that_is_always_nearly_certain_cannot_displace_a_sharp_one(select, serve):
+    def judge(body):
+        rule, reply = last_message(body).splitlines()[-1], between(last_message(body), "reply")
+        low, high = (0.97, 0.995) if "advice" in rule else (0.02, 0.98)
+        yes = high if "alpha" in reply else low
+        top = [{"token": t, "logprob": math.log(p)} for t, p in (("Yes", yes), ("No", 1 - yes))]
+        return {"choices": [{"logprobs": {"content": [{"top_logprobs": top}]}}]}
+
+    rules = [Rule(id=word, text=f"The reply gives {word}.") for word in ("advice", "alpha")]
+    RuleSet(name="both", rules=rules).save("both.yaml")
+    flags = sets(select__strict=False, reward__probabilities=True, judge__startup_check=False)
+    child = select("both.yaml", worded_pairs({"alpha": 4}), "--judge-url", serve(judge).url, *flags)
+    assert ([r.id for r in child.rules], reasons(child)) == (["alpha"], {"advice": "saturated"})
 
 
 def test_alpha_is_suggested_from_the_spread_of_both_parts(select, cross_encoder):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autorule.core.config import FORM_TERMS, Config
+from autorule.core.config import FORM_TERMS, Config, SelectConfig
 from autorule.core.errors import AutoRuleError, UsageError, count_incomplete
 from autorule.core.files import digest, write_json
 from autorule.core.logs import logger
@@ -88,9 +88,7 @@ class Selection:
         settings = self._config.select
         # Each round is another chance for luck.
         level = {"significance": settings.significance / settings.refine}
-        self._choice = stepwise.choose(
-            self._evidence, settings.model_copy(update=level), self._config.seed, before
-        )
+        self._choice = self._choose(settings.model_copy(update=level), before)
         return list(self._choice.kept[len(before.kept) :])
 
     def execute(self) -> Selected:
@@ -137,7 +135,13 @@ class Selection:
     def _choice(self) -> stepwise.Choice:
         if dry_run.current():  # Placeholders prove nothing, so it counts as if all were kept.
             return stepwise.Choice(self._evidence.verdicts.rules, ())
-        return stepwise.choose(self._evidence, self._config.select, self._config.seed)
+        return self._choose(self._config.select)
+
+    def _choose(
+        self, settings: SelectConfig, earlier: stepwise.Choice | None = None
+    ) -> stepwise.Choice:
+        seed, by_probability = self._config.seed, self._config.reward.probabilities
+        return stepwise.choose(self._evidence, settings, seed, earlier, by_probability)
 
     def _gather(
         self, rules: Sequence[Rule], pairs: Sequence[PreferencePair], label: str

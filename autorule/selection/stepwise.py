@@ -43,7 +43,11 @@ class Scored:
 
 
 def choose(
-    evidence: Evidence, settings: SelectConfig, seed: int, earlier: Choice | None = None
+    evidence: Evidence,
+    settings: SelectConfig,
+    seed: int,
+    earlier: Choice | None = None,
+    by_probability: bool = False,
 ) -> Choice:
     """Add rules one at a time, always the one that adds most to those before it.
 
@@ -54,7 +58,10 @@ def choose(
         room = max(settings.max_rules or len(rules), sum(rule.is_pinned for rule in rules))
         kept, rest = tuple(rules[:room]), rules[room:]
         return Choice(kept, tuple(dropped(r, "over budget", "it is listed later") for r in rest))
-    search = _Search(evidence, settings, seed, earlier or Choice((), ()))
+    # A rule that varies only around 0.99 is a constant to a reward of probabilities. Unless it must
+    # prove itself, it could still take the place of a sharp one.
+    thresholds = _THRESHOLDS[:1] if by_probability and not settings.strict else _THRESHOLDS
+    search = _Search(evidence, settings, seed, earlier or Choice((), ()), thresholds)
     while (best := search.best_addition()) is not None:
         search.add(*best)
     return search.choice()
@@ -77,14 +84,20 @@ def with_fitted_weights(choice: Choice, evidence: Evidence) -> Choice:
 
 class _Search:
     def __init__(
-        self, evidence: Evidence, settings: SelectConfig, seed: int, earlier: Choice
+        self,
+        evidence: Evidence,
+        settings: SelectConfig,
+        seed: int,
+        earlier: Choice,
+        thresholds: np.ndarray,
     ) -> None:
         self._rules, self._prompts = evidence.verdicts.rules, evidence.prompts
         self._settings, self._seed, self._earlier = settings, seed, earlier
+        self._thresholds = thresholds
         probabilities = evidence.verdicts.probabilities[:, :, None]
         self._applies = evidence.verdicts.applies
         # From here on, to pass a fault is not to have it.
-        is_good = (probabilities > _THRESHOLDS) != np.array([[r.is_fault] for r in self._rules])
+        is_good = (probabilities > thresholds) != np.array([[r.is_fault] for r in self._rules])
         self._passed = np.where(np.isnan(probabilities), np.nan, is_good)
         pinned = [at for at, rule in enumerate(self._rules) if rule.is_pinned]
         self._passed[:, pinned] = evidence.verdicts.merits[
@@ -98,7 +111,7 @@ class _Search:
         numbers = {rule.id: at for at, rule in enumerate(self._rules)}
         # Each kept rule's number, and that of its threshold.
         self._kept = {
-            numbers[rule.id]: int(np.abs(_THRESHOLDS - rule.passes_above).argmin())
+            numbers[rule.id]: int(np.abs(thresholds - rule.passes_above).argmin())
             for rule in earlier.kept
         }
         self._kept |= dict.fromkeys(pinned, 0)
@@ -128,7 +141,7 @@ class _Search:
         """A pinned rule keeps its threshold. A veto has no stand-in for a missing verdict."""
         rule, fitted = self._rules[at], {}
         if not rule.is_pinned:
-            fitted["threshold"] = None if rule.check else float(_THRESHOLDS[threshold])
+            fitted["threshold"] = None if rule.check else float(self._thresholds[threshold])
             fitted["scale"] = None  # It may be another judge's.
         if rule.kind != "veto" and not np.isnan(self._passed[:, at, 0]).all():
             fitted["pass_rate"] = round(self._true_share(at, threshold), 3)
