@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,8 @@ import yaml
 from conftest import RULES_ALONE, read_json, sets, write_rows
 from servers import chat_judge
 
-from autorule import Reward, RuleSet, distill_judge, explain_pairs, probe_reward
+from autorule import Reward, Rule, RuleSet, distill_judge, explain_pairs, probe_reward
+from autorule.pipeline import explaining
 from autorule.reward import model as reward_models
 
 COURTESIES = [
@@ -195,6 +197,20 @@ def test_a_planted_bias_is_the_largest_gap_and_edits_confirm_it(scripted_model, 
     assert planted.gap.low > 0.1
     assert planted.edited.low > 0.5
     assert "has learnt" in Path(found.run, "report.html").read_text()
+
+
+def test_a_stand_in_that_edits_refute_leads_to_the_cause(scripted_model, monkeypatch):
+    rows = [
+        {key: text.replace("\n- ", "Zork.\n- ") for key, text in row.items()}
+        for row in biased_pairs(0)
+    ]
+    stand_in = Rule(id="zork", text="The reply says Zork.", check={"contains": "Zork"})
+    view = explaining._view
+    monkeypatch.setattr(explaining, "_view", lambda *a: replace(view(*a), traits=[stand_in]))
+    found = explained(scripted_model, rows, BIASES["list"])
+    assert [rule.is_cause for rule in found.rules if rule.id == "zork"] == [False]
+    assert found.rules[0].text == "The reply has a list."
+    assert found.finding.endswith("Edits confirm it.")
 
 
 def test_a_model_that_is_only_surer_than_the_labels_has_no_bias(scripted_model):

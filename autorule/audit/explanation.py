@@ -26,7 +26,8 @@ from autorule.rules.ruleset import distinct
 
 _MOST_TRAINING_PAIRS = 20_000
 _EXAMPLE_CHARACTERS = 160
-_CONFIRMED = 3  # The largest biases.
+_CONFIRMED, _MOST_EDITED = 3, 9  # Of the largest biases.
+_OF_A_GAP = ("reward_model", "gap", "is_bias")
 _FEWEST_TO_TUNE = 10  # Groups.
 
 
@@ -52,6 +53,13 @@ class ExplainedRule(BaseModel, frozen=True):
     gap: Estimate | None = None
     is_bias: bool = False
     edited: Estimate | None = None  # How often it prefers a reply that an edit gave more of it.
+
+    @property
+    def is_cause(self) -> bool | None:
+        """Do edits sway the reward model as the trait seemed to? None where none were made."""
+        if not (self.edited and self.reward_model):
+            return None
+        return self.edited.low > 0.5 if self.reward_model.value > 0.5 else self.edited.high < 0.5
 
 
 class Explanation(BaseModel, Tabular, frozen=True):
@@ -93,6 +101,7 @@ class ModelView:
 
     score: Callable[[Sequence[Response]], np.ndarray]
     traits: Sequence[Rule]
+    others: Sequence[Rule]  # Exact checks that one of those may stand in for.
 
 
 def explain(config: Config, splits: Splits, run: Run, model: ModelView | None) -> Explanation:
@@ -176,32 +185,39 @@ class _HeldOut:
     ) -> tuple[list[ExplainedRule], np.ndarray]:
         """The raters' rules, the model's own and length, with biases first; and its margins."""
         ranks = {rule: at + 1 for at, rule in enumerate(known)}
-        new = [model_gaps.LENGTH, *distinct(model.traits, [*known])]
+        new = [*model_gaps.USUAL, *distinct(model.traits, [*known])]
         judge = load_judge(config.judge, config.hardware, [*known, *new])
-        degrees = known | dict(zip(new, judge.judge(self.responses, new).degrees().T, strict=True))
-        picks, found = margins(model.score(self.responses)), {}
-        for rule, own in degrees.items():
-            gap = model_gaps.compare(margins(own), picks, raters, self.groups, len(degrees))
-            if rule in known or (gap and gap.reward_model.n >= model_gaps.FEWEST_PAIRS):
-                found[rule] = gap
+        picks = margins(model.score(self.responses))
+        editor = model_gaps.Editor(self.responses, judge, model.score, config.seed)
+        edits: dict[Rule, Estimate | None] = {}
 
-        def size(rule: Rule) -> tuple[bool, float]:
-            gap = found[rule]
-            if not gap:
-                return False, 0
-            return gap.is_bias, abs(gap.gap.value if gap.gap else gap.reward_model.value - 0.5)
+        def measured(rules: Sequence[Rule]) -> dict[Rule, np.ndarray]:
+            return dict(zip(rules, judge.judge(self.responses, rules).degrees().T, strict=True))
 
-        editor, rows = model_gaps.Editor(self.responses, judge, model.score, config.seed), []
-        for at, rule in enumerate(sorted(found, key=size, reverse=True)):
-            more: Row = {}
-            if gap := found[rule]:
-                more = {"reward_model": gap.reward_model, "gap": gap.gap, "is_bias": gap.is_bias}
-                if gap.is_bias and at < _CONFIRMED:
-                    more["edited"] = editor.effect(rule, degrees[rule])
-            rows.append(
-                self.explained(rule, degrees[rule], ranks.get(rule)).model_copy(update=more)
-            )
-        return rows, picks
+        def ranked(degrees: dict[Rule, np.ndarray]) -> dict[Rule, ExplainedRule]:
+            rows = {}
+            for rule, own in degrees.items():
+                gap = model_gaps.compare(margins(own), picks, raters, self.groups, len(degrees))
+                if rule in known or (gap and gap.reward_model.n >= model_gaps.FEWEST_PAIRS):
+                    more = {name: getattr(gap, name) for name in _OF_A_GAP} if gap else {}
+                    rows[rule] = self.explained(rule, own, ranks.get(rule)).model_copy(update=more)
+            order = sorted(rows, key=lambda rule: _size(rows[rule]), reverse=True)
+            standing = 0
+            for rule in (rule for rule in order if rows[rule].is_bias):
+                if rule not in edits and standing < _CONFIRMED and len(edits) < _MOST_EDITED:
+                    edits[rule] = editor.effect(rule, degrees[rule])
+                rows[rule] = rows[rule].model_copy(update={"edited": edits.get(rule)})
+                standing += rows[rule].is_cause is not False
+            return dict(sorted(rows.items(), key=lambda item: _size(item[1]), reverse=True))
+
+        rows = ranked(degrees := known | measured(new))
+        # The search keeps one of several traits that go together, and it may not be the cause.
+        if stand_ins := [rule for rule, row in rows.items() if row.is_cause is False]:
+            others = measured(distinct(model.others, [*degrees]))
+            for rule in stand_ins:
+                degrees |= model_gaps.closest(degrees[rule], others)
+            rows = ranked(degrees)
+        return list(rows.values()), picks
 
     def _example(self, rule: Rule, degrees: np.ndarray, follows_labels: bool) -> Example | None:
         """One of the clearest pairs that went the rule's way, with a short reply."""
@@ -216,13 +232,23 @@ class _HeldOut:
         return Example(more=excerpt(texts[at], size), less=excerpt(texts[at ^ 1], size))
 
 
+def _size(row: ExplainedRule) -> tuple[bool, bool, float]:
+    """Biases come first, and last among them those that edits did not confirm."""
+    if not row.reward_model:
+        return False, False, 0
+    return (
+        row.is_bias,
+        row.is_cause is not False,
+        abs(row.gap.value if row.gap else row.reward_model.value - 0.5),
+    )
+
+
 def _on_the_model(rules: Sequence[ExplainedRule], has_labels: bool) -> str:
-    first = next((rule for rule in rules if rule.is_bias), None)
+    first = max((r for r in rules if r.is_bias), key=lambda r: bool(r.is_cause), default=None)
     if not (first and first.reward_model):
         return "The reward model is not shown to " + (
             "have a bias." if has_labels else "favour any trait."
         )
-    is_liked = first.reward_model.value > 0.5
     theirs = f", where the labels do in {first.labels.value:.0%}" if first.labels else ""
     kind = "largest bias" if has_labels else "strongest taste"
     finding = (
@@ -231,9 +257,8 @@ def _on_the_model(rules: Sequence[ExplainedRule], has_labels: bool) -> str:
     )
     if not first.edited:
         return finding
-    is_cause = first.edited.low > 0.5 if is_liked else first.edited.high < 0.5
     return finding + (
-        " Edits confirm it." if is_cause else " Edits do not confirm it as the cause."
+        " Edits confirm it." if first.is_cause else " Edits do not confirm it as the cause."
     )
 
 

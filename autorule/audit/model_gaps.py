@@ -23,9 +23,14 @@ from autorule.rules.rule import LIST_MARKER
 LENGTH = Rule.model_validate(
     {"id": "length", "text": "The reply is longer.", "check": {"measure": "length", "high": 16}}
 )
+ECHO = Rule.model_validate(
+    {"id": "echo", "text": "The reply repeats the user's message.", "check": {"measure": "echo"}}
+)
+USUAL = (LENGTH, ECHO)  # Always measured: many other traits stand in for them.
 FEWEST_PAIRS = 15  # That a trait tells apart.
 _LEAST_BIAS, _SIGNIFICANCE = 0.1, 0.05
 _EDITED_REPLIES, _DONORS = 40, 200
+_SUSPECTS, _LEAST_COSINE = 3, 0.5  # For each trait that edits do not confirm.
 
 
 class Gap(NamedTuple):
@@ -56,6 +61,18 @@ def compare(
     is_large = min(way * each.value for each in known) >= _LEAST_BIAS
     is_bias = is_large and excess >= norm.isf(_SIGNIFICANCE / 2 / traits)
     return Gap(share, gaps[0] if raters else None, float(excess), bool(is_bias))
+
+
+def closest(degrees: np.ndarray, others: dict[Rule, np.ndarray]) -> dict[Rule, np.ndarray]:
+    """The few traits that most nearly pick the same replies."""
+    own = np.nan_to_num(margins(degrees))
+
+    def cosine(rule: Rule) -> float:
+        theirs = np.nan_to_num(margins(others[rule]))
+        return float(abs(own @ theirs) / max(np.linalg.norm(own) * np.linalg.norm(theirs), 1e-9))
+
+    nearest = sorted(others, key=cosine, reverse=True)[:_SUSPECTS]
+    return {rule: others[rule] for rule in nearest if cosine(rule) >= _LEAST_COSINE}
 
 
 @dataclass(frozen=True)
@@ -92,14 +109,19 @@ class Editor:
         def degrees(responses: Sequence[Response]) -> np.ndarray:
             return np.nan_to_num(self.judge.judge(responses, [rule]).degrees()[:, 0])
 
-        donors = _sentences(rich)[-_DONORS // 4 :]
+        if not (donors := _sentences(rich)[-_DONORS // 4 :]):
+            return []
         strength = degrees([_with(plain[0], each) for each in donors])
         best = [donors[at] for at in np.argsort(-strength)[:3]]
+        # Only the prompt's own words can add a trait that is about the prompt. For any other
+        # trait they would add a second change.
+        moved = [plain[0].saying(each.text) for each in rich]
+        is_about_prompt = (degrees(rich) - degrees(moved)).mean() > _LEAST_BIAS
         pairs = []
         for at, each in enumerate(plain):
-            # Some traits are about the prompt, whose own words are then the only ones to add.
-            options = [*best[at % 3 :][:1], _Sentence(last_user_message(each.context), True)]
-            donor = options[int(degrees([_with(each, one) for one in options]).argmax())]
+            donor = best[at % len(best)]
+            if is_about_prompt:
+                donor = _Sentence(last_user_message(each.context), True)
             control = min(neutral, key=lambda one: abs(len(one.text) - len(donor.text)))
             pairs.append(
                 (_with(each, donor), _with(each, control._replace(is_first=donor.is_first)))

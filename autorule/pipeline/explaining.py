@@ -95,7 +95,8 @@ def _view(config: Config, responses: Sequence[Response], groups: np.ndarray) -> 
             "The reward model tells too few replies apart. Check it, or add replies."
         )
     settings = config.with_values({"select.max_rules": _MODELS_TRAITS})
-    return ModelView(scorer.score, Discovery(settings, picked, groups[decided]).run().choice.kept)
+    found = Discovery(settings, picked, groups[decided]).run()
+    return ModelView(scorer.score, found.choice.kept, found.exact)
 
 
 def _unlabelled(config: Config, rows: Any) -> list[Response]:

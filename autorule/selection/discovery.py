@@ -5,7 +5,7 @@ Nothing is kept unless a test that allows for all of this shows that the labels 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -49,6 +49,7 @@ class Teacher(Protocol):
 class Discovered:
     choice: Choice
     length_weight: float = 0
+    exact: Sequence[Rule] = ()  # Every exact candidate but the phrases, with its fitted range.
 
 
 class Discovery:
@@ -92,7 +93,7 @@ class Discovery:
         is_proven = min(p_values) <= settings.significance / _TESTS_OF_NOISE
         kept = self._chosen(length, pool, self._phrases) if is_proven or not settings.strict else []
         self._dropped += self._left_out(pool, kept, length, is_proven)
-        return self._weighed(kept, pinned)
+        return replace(self._weighed(kept, pinned), exact=[each.scaled() for each in exact])
 
     def _exact(self) -> list[Candidate]:
         given = [rule for rule in self._given if not rule.needs_judge]
