@@ -8,10 +8,10 @@ Results are added to `runs/explain-benchmark/results.json`, so arms can be run o
 
 import argparse
 import json
+import random
 import resource
-import sqlite3
+import shutil
 import time
-from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from unittest.mock import patch
@@ -22,10 +22,11 @@ import autorule
 from autorule.cli import show_logs
 from autorule.core import stats
 from autorule.core.config import Config
+from autorule.core.files import read_jsonl, write_jsonl
 from autorule.core.schema import QUICK_JUDGE
 from autorule.data import load_splits
 from autorule.data.pairs import both_sides, group_numbers
-from autorule.judge.cache import FILE_NAME
+from autorule.judge.cache import VerdictCache
 from autorule.pipeline.explaining import with_defaults
 from autorule.reward.evidence import margins
 
@@ -36,13 +37,10 @@ ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 def explained(config: Config, out: Path, **settings: object) -> dict:
     """With a cache of its own, so that its time and its calls are all its own."""
-    start, cache = time.monotonic(), out / "cache"
-    overrides = {"judge.cache_dir": str(cache), **settings}
-    found = autorule.explain_pairs(config=config, overrides=overrides, out=out)
-    calls = 0
-    if (cache / FILE_NAME).exists():
-        with closing(sqlite3.connect(cache / FILE_NAME)) as database:
-            (calls,) = database.execute("SELECT COUNT(*) FROM verdicts").fetchone()
+    start, overrides = time.monotonic(), {"judge.cache_dir": str(out / "cache"), **settings}
+    with patch.object(VerdictCache, "read", autospec=True, side_effect=VerdictCache.read) as read:
+        found = autorule.explain_pairs(config=config, overrides=overrides, out=out)
+    calls = len({key for call in read.call_args_list for key in call.args[1]})
     return {
         "auc": {name: asdict(figure) for name, figure in found.auc.items()},
         "rules": [f"{rule.kind}: {rule.text}" for rule in found.rules],
@@ -53,9 +51,27 @@ def explained(config: Config, out: Path, **settings: object) -> dict:
 
 
 def full_grid(config: Config, out: Path) -> dict:
-    """Every trait on every pair, with its first wording, and the others for the leaders."""
+    """Every trait on every pair, with its first wording, and the others for the leaders.
+
+    It starts from the race's cache, so its time means nothing.
+    """
+    shutil.copytree(out.with_name("ours") / "cache", out / "cache", dirs_exist_ok=True)
     with patch("autorule.selection.racing.ROUNDS", ((1, 1), (1, 1), (1, 0.22))):
         return explained(config, out)
+
+
+def tenfold(config: Config, out: Path) -> dict:
+    """For its time alone. Each copy of a pair has a group of its own, and one word more."""
+    rows, copies = list(read_jsonl(Path(str(config.data.source)))), []
+    words = sorted({word for row in rows for word in row["chosen"].split() if word.isalpha()})
+    for n in range(10):
+        for row in rows:
+            group = f"{row['group']}-{n}"
+            word = random.Random(group).choice(words)
+            sides = {side: f"{row[side]} {word}" for side in ("chosen", "rejected")}
+            copies.append({"prompt": f"{word} {n}. {row['prompt']}", "group": group, **sides})
+    write_jsonl(out / "pairs.jsonl", copies)
+    return explained(config.with_values({"data.source": str(out / "pairs.jsonl")}), out / "run")
 
 
 def paper(config: Config, out: Path) -> dict:
@@ -83,6 +99,7 @@ ARMS = {
     "exact": lambda config, out: explained(config, out, **{"select.judged_words": 0}),
     "teacher": lambda config, out: explained(config, out, **{"teacher.model": TEACHER}),
     "grid": full_grid,
+    "tenfold": tenfold,
     "paper": paper,
     "encoder": encoder,
 }
@@ -107,7 +124,8 @@ def main() -> None:
     for name, arms in results.items():
         for arm, found in arms.items():
             figures = (f"{k} {stats.Estimate(**v).as_decimal()}" for k, v in found["auc"].items())
-            print(f"{name}, {arm}: {'; '.join(figures)}")
+            costs = (f"{k} {found[k]:,}" for k in ("verdicts", "minutes", "peak_gb") if k in found)
+            print(f"{name}, {arm}: {'; '.join([*figures, *costs])}")
 
 
 if __name__ == "__main__":

@@ -141,15 +141,18 @@ def time_judge(shape: str, tokenizer: Any, hardware: Hardware, count: int) -> di
         "packed": lambda responses: judge.judge(responses, RULES),
         "one_prompt_per_rule": lambda responses: one_prompt_per_rule(model, tokenizer, responses),
     }
-    seconds: dict[str, list[float]] = {name: [] for name in arms}
-    for repeat in range(4):
-        for name, arm in arms.items():
-            responses, start = conversations(tokenizer, count, rng), time.perf_counter()
-            arm(responses)
-            if repeat:  # The first is a warm-up.
-                seconds[name].append(round((time.perf_counter() - start) / count, 4))
+
+    def timed(arm: Any) -> float:
+        responses, start = conversations(tokenizer, count, rng), time.perf_counter()
+        arm(responses)
+        return round((time.perf_counter() - start) / count, 4)
+
+    # Each one's first is a warm-up.
+    seconds = {name: [timed(arm) for _ in range(4)][1:] for name, arm in arms.items()}
+    with patch("autorule.llm.decoding._TOKENS_THAT_REPAY", 0):
+        seconds["fused"] = [timed(arms["packed"]) for _ in range(4)][1:]
     speed_up = statistics.mean(seconds["one_prompt_per_rule"]) / statistics.mean(seconds["packed"])
-    asked = QuestionTokenizer(JUDGE, tokenizer, 8192, 1)(responses[0], RULES)
+    asked = QuestionTokenizer(JUDGE, tokenizer, 8192, 1)(conversations(tokenizer, 1, rng)[0], RULES)
     least = limit(model, len(asked.prefix) + sum(map(len, asked.branches)))
     return {
         "shape": shape,

@@ -12,6 +12,7 @@ import multiprocessing
 import os
 import random
 import re
+import shutil
 import socket
 import statistics
 import subprocess
@@ -20,15 +21,19 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx
 
+import autorule
 from autorule import Reward
 
 WORDS = [a + b for a in ("ka", "lo", "mi", "nu", "pe") for b in ("ra", "so", "ti", "vu", "xe")]
 EXACT = [{"id": word, "text": f"It says {word}.", "check": {"contains": word}} for word in WORDS]
 ANSWER = json.dumps({"data": [{"id": "m"}], "choices": [{"message": {"content": "Yes"}}]}).encode()
+DOCS = Path(__file__).resolve().parents[2] / "docs"
 RANDOM = random.Random(0)
 Figures = dict[str, float]
 
@@ -105,6 +110,49 @@ def contains() -> Figures:
     }
 
 
+def distilled() -> Figures:
+    """With ModernBERT's tokenizer, and a model so small that its time can be taken off."""
+    import torch
+    from transformers import AutoTokenizer, BertConfig, BertForTokenClassification
+
+    from autorule.core.config import JudgeConfig
+    from autorule.core.conversation import Response
+    from autorule.core.hardware import detect
+    from autorule.core.models import Pretrained
+    from autorule.judge.backends.distilled import DistilledJudge
+    from autorule.judge.student import Head, Student
+
+    tokenizer, spent = AutoTokenizer.from_pretrained("answerdotai/ModernBERT-base"), []
+    sizes = {"hidden_size": 4, "num_hidden_layers": 0, "max_position_embeddings": 4096}
+    config = BertConfig(vocab_size=len(tokenizer), num_labels=len(WORDS), **sizes)
+    for part in (BertForTokenClassification(config), tokenizer):
+        part.save_pretrained("judge")
+    rules = [autorule.Rule(id=word, text=f"It says {word}.") for word in WORDS]
+    heads = [Head(id=rule.id, text=rule.text, threshold=0.5) for rule in rules]
+    student = Student.model_construct(heads=heads, prompt_tokens=1024, reply_tokens=1024)
+    judge = DistilledJudge(Pretrained("judge"), student, JudgeConfig(), detect())
+    prose = " ".join(file.read_text() for file in sorted(DOCS.glob("*.md"))).split()
+
+    def passage(words: int) -> str:
+        return " ".join(prose[(at := RANDOM.randrange(len(prose) - words)) : at + words])
+
+    responses = [  # Two replies to each prompt.
+        Response(({"role": "user", "content": prompt},), passage(RANDOM.randint(20, 300)))
+        for prompt in [passage(RANDOM.randint(10, 150)) for _ in range(1000)] * 2
+    ]
+    forward = BertForTokenClassification.forward
+
+    def timed(*arguments: object, **inputs: object) -> object:
+        start, found = time.monotonic(), forward(*arguments, **inputs)
+        spent.append(time.monotonic() - start)
+        return found
+
+    torch.set_num_threads(1)  # So that passes do not overlap.
+    with patch.object(BertForTokenClassification, "forward", timed):
+        whole = cpu(lambda: judge.judge(responses, rules), time.monotonic)
+    return {"2,000 replies outside a distilled judge's forward pass, wall": whole - sum(spent)}
+
+
 def command(*arguments: str) -> Figures:
     process = subprocess.Popen(
         [sys.executable, "-m", "autorule", *arguments],
@@ -136,29 +184,57 @@ def pair() -> dict:
     return {"chosen": better, "rejected": worse}
 
 
-def commands(only: tuple[str, ...] = ()) -> Figures:
-    Path("rules.json").write_text(json.dumps(EXACT[:10]))
-    rules, found = "--rules=rules.json", {}
-    jobs = {
-        "score": (100_000, lambda: {"response": text(20)}, ["score", rules, "--input"]),
-        "judge check": (10_000, labelled, ["judge", "check", rules, "--labels"]),
-        "rank": (
-            10_000,
-            lambda: {"responses": [text(20) for _ in range(4)]},
-            ["rank", rules, "--input"],
-        ),
-        "data inspect": (10_000, pair, ["data", "inspect"]),
-        "data review": (10_000, pair, ["data", "review", rules]),
-        "select": (10_000, pair, ["select", rules, "--set=select.strict=false", "--dataset"]),
-        "audit": (10_000, pair, ["audit", rules, "--dataset"]),
-        "explain": (10_000, pair, ["explain", "--set=select.judged_words=0"]),
-        "probe": (10_000, pair, ["probe", rules, "--dataset"]),
-    }
-    for name in only or jobs:
-        most, row, arguments = jobs[name]
-        for count in (most,) if only else (most // 100, most):
+def replies() -> dict:
+    return {"responses": [text(20) for _ in range(4)]}
+
+
+RULES = "rules.json"
+LENIENT, NO_JUDGE = {"select.strict": False}, {"select.judged_words": 0}
+# The most rows, a row, the command up to its file, and the function.
+JOBS: dict[str, tuple[int, Callable[[], dict], str, Callable[[str], object]]] = {
+    "score": (
+        100_000,
+        lambda: {"response": text(20)},
+        f"--rules={RULES} --input",
+        partial(autorule.score_replies, RULES),
+    ),
+    "judge check": (
+        10_000,
+        labelled,
+        f"--rules={RULES} --labels",
+        partial(autorule.check_judge, RULES),
+    ),
+    "rank": (10_000, replies, f"--rules={RULES} --input", partial(autorule.rank_replies, RULES)),
+    "data inspect": (10_000, pair, "", autorule.inspect_pairs),
+    "data export": (10_000, pair, "", autorule.export_pairs),
+    "data review": (10_000, pair, f"--rules={RULES}", partial(autorule.review_pairs, RULES)),
+    "select": (
+        10_000,
+        pair,
+        f"--rules={RULES} --set=select.strict=false --dataset",
+        partial(autorule.select_rules, RULES, overrides=LENIENT),
+    ),
+    "audit": (10_000, pair, f"--rules={RULES} --dataset", partial(autorule.audit_rules, RULES)),
+    "explain": (
+        10_000,
+        pair,
+        "--set=select.judged_words=0",
+        partial(autorule.explain_pairs, overrides=NO_JUDGE),
+    ),
+    "probe": (10_000, pair, f"--rules={RULES} --dataset", partial(autorule.probe_reward, RULES)),
+}
+
+
+def commands() -> Figures:
+    """A command's time holds its start-up. Its function's does not, after the small input."""
+    Path(RULES).write_text(json.dumps(EXACT[:10]))
+    found = {}
+    for name, (most, row, flags, function) in JOBS.items():
+        for count in (most // 100, most):
             file = write(f"{name.replace(' ', '-')}-{count}-{RANDOM.random()}.jsonl", count, row)
-            found |= {f"{name}, {count:,} rows{k}": v for k, v in command(*arguments, file).items()}
+            spent = command(*name.split(), *flags.split(), file)
+            spent[", in Python"] = cpu(partial(function, shutil.copy(file, f"again-{file}")))
+            found |= {f"{name}, {count:,} rows{key}": value for key, value in spent.items()}
     return found
 
 
@@ -166,12 +242,12 @@ def server() -> Figures:
     Path("served.json").write_text(json.dumps(EXACT))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    autorule = [sys.executable, "-m", "autorule", "serve"]
+    program = [sys.executable, "-m", "autorule", "serve"]
     with subprocess.Popen(
-        [*autorule, "reward", "--set=rules=served.json", f"--port={port}"]
+        [*program, "reward", "--set=rules=served.json", f"--port={port}"]
     ) as process:
         try:
-            subprocess.run([*autorule, "wait", url := f"http://127.0.0.1:{port}"], check=True)
+            subprocess.run([*program, "wait", url := f"http://127.0.0.1:{port}"], check=True)
             with httpx.Client(trust_env=False) as client:
                 body = {"prompts": ["Hi"], "responses": [text(20)]}
                 calls = (
@@ -184,7 +260,7 @@ def server() -> Figures:
 
 PARTS = {
     "http": http, "own_rules": own_rules, "contains": contains, "server": server,
-    "score": lambda: commands(("score", "judge check")), "commands": commands,
+    "distilled": distilled, "commands": commands,
 }  # fmt: skip
 
 
@@ -194,7 +270,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        for part in arguments.parts or [name for name in PARTS if name != "score"]:
+        for part in arguments.parts or PARTS:
             runs = [PARTS[part]() for _ in range(arguments.repeats)]
             for name in runs[0]:
                 values = [each[name] for each in runs]

@@ -10,6 +10,7 @@ on unseen topics. A task's arms and seeds share its rules, SFT model and reward 
 import argparse
 import json
 import shutil
+from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
 
@@ -20,6 +21,7 @@ import tasks
 
 import autorule
 from autorule.cli import show_logs
+from autorule.core import stats
 from autorule.core.files import write_json, write_jsonl
 
 OUT = Path("runs/planted")
@@ -75,14 +77,19 @@ def main() -> None:
     parser.add_argument("--arms", default=",".join(ARMS))
     args = parser.parse_args()
     show_logs()
+    gains: dict[str, list[float]] = defaultdict(list)
     for number in map(int, args.tasks.split(",")):
         for arm in args.arms.split(","):
             for seed in map(int, args.seeds.split(",")):
                 if not (file := OUT / f"task-{number}-{arm}-{seed}.json").exists():
                     write_json(file, train(number, arm, seed))
                 found = json.loads(file.read_text())
-                shares = (f"{name} {found[name]['value']:.0%}" for name in ("sft", "grpo", "gain"))
+                shares = (f"{k} {stats.Estimate(**found[k])}" for k in ("sft", "grpo", "gain"))
                 print(f"Task {number}, {arm}, seed {seed}: {', '.join(shares)}", flush=True)
+                gains[arm].append(found["gain"]["value"])
+    for arm, values in gains.items():
+        by_task = np.reshape(values, (-1, len(args.seeds.split(",")))).mean(axis=1)
+        print(f"{arm}: a mean gain of {stats.mean(by_task.tolist())}, over {len(by_task)} tasks")
 
 
 if __name__ == "__main__":

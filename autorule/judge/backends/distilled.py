@@ -6,7 +6,6 @@ label's logits over the reply's tokens.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -50,7 +49,7 @@ class Reader:
         parts, ids = pair.sequence_ids(), pair["input_ids"]
         asked, said = ([at for at, part in enumerate(parts) if part == n] for n in (0, 1))
         self._marks = ids[: asked[0]], ids[asked[-1] + 1 : said[0]], ids[said[-1] + 1 :]
-        self._types = pair.get("token_type_ids")
+        self._types, self._padding = pair.get("token_type_ids"), tokenizer.pad_token_id
         # How many of the marks before the reply have its type.
         self._early = said[0] - self._types.index(self._types[said[0]]) if self._types else 0
 
@@ -85,21 +84,19 @@ class Reader:
 
     def pooled(self, model: Any, readings: Sequence[Reading]) -> torch.Tensor:
         """The mean of the model's outputs over each reply."""
-        lengths = np.array([[len(each)] for each in readings])
-        starts, places = np.array([[r.reply_start] for r in readings]), np.arange(lengths.max())
-        is_token = places < lengths
-        ids = np.full(is_token.shape, self._encoder.tokenizer.pad_token_id)
-        ids[is_token] = np.fromiter(chain.from_iterable(r.ids for r in readings), int)
-        batch = {"input_ids": ids, "attention_mask": is_token}
-        if self._types:
-            is_second = is_token & (places >= starts - self._early)
-            batch["token_type_ids"] = np.where(is_second, self._types[-1], self._types[0])
-        inputs = {
-            k: torch.as_tensor(v, dtype=torch.long, device=model.device) for k, v in batch.items()
-        }
-        in_reply = torch.as_tensor(is_token & (places >= starts), device=model.device)
-        outputs = model(**inputs).logits.float()
-        return (outputs * in_reply[..., None]).sum(1) / in_reply.sum(1, keepdim=True)
+        # A CPU's batches are so small that each call to numpy or torch counts.
+        columns = np.zeros((4, len(readings), max(map(len, readings))), np.int64)
+        ids, mask, types, in_reply = columns
+        ids[:], types[:] = self._padding, self._types[0] if self._types else 0
+        for row, each in enumerate(readings):
+            end = len(each.ids)
+            ids[row, :end], mask[row, :end], in_reply[row, each.reply_start : end] = each.ids, 1, 1
+            if self._types:
+                types[row, each.reply_start - self._early : end] = self._types[-1]
+        tokens, attended, typed, pooled = torch.from_numpy(columns).to(model.device).unbind()
+        more = {"token_type_ids": typed} if self._types else {}
+        outputs = model(input_ids=tokens, attention_mask=attended, **more).logits.float()
+        return (outputs * pooled[..., None]).sum(1) / pooled.sum(1, keepdim=True)
 
 
 def _ends(text: str, limit: int) -> str:
