@@ -109,7 +109,7 @@ class Editor:
         def degrees(responses: Sequence[Response]) -> np.ndarray:
             return np.nan_to_num(self.judge.judge(responses, [rule]).degrees()[:, 0])
 
-        if not (donors := _sentences(rich)[-_DONORS // 4 :]):
+        if not (donors := _sentences(rich[::-1])[: _DONORS // 4]):
             return []
         strength = degrees([_with(plain[0], each) for each in donors])
         best = [donors[at] for at in np.argsort(-strength)[:3]]

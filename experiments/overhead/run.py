@@ -162,7 +162,7 @@ def command(*arguments: str) -> Figures:
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"autorule {' '.join(arguments)} failed.")
-    return {"": usage.ru_utime + usage.ru_stime, ", MB": usage.ru_maxrss / 1024}
+    return {"": usage.ru_utime + usage.ru_stime}
 
 
 def write(name: str, count: int, row: Callable[[], dict]) -> str:
