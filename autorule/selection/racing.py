@@ -18,7 +18,7 @@ from autorule.selection.preference_model import Model
 from autorule.selection.stepwise import dropped
 
 # The share of the judged replies that each round reads, and the share of the field that goes on.
-ROUNDS = ((1 / 8, 0.5), (1 / 4, 0.3), (1 / 2, 0.22), (1, 0.22))
+ROUNDS = ((1 / 10, 0.5), (1 / 5, 0.3), (2 / 5, 0.22), (1, 0.22))
 _FEWEST_PAIRS = 40  # In a round.
 _FEWEST_RUNNERS = 3
 _REWORDED_IN_ROUND = 1
